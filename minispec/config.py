@@ -1,0 +1,176 @@
+"""The settings behind both the command-line flags and `LLM`'s keywords."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from minispec.errors import ConfigError
+from minispec.options import check_names, check_options, option
+
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Config:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), os.PathLike):
+                object.__setattr__(self, field.name, os.fspath(value))
+        check_options(self, ConfigError)
+
+    @classmethod
+    def from_dict(cls, options: Mapping[str, Any]) -> Self:
+        check_names(options, cls, ConfigError)
+        return cls(**options)
+
+
+@dataclass(frozen=True)
+class EngineConfig(Config):
+    """The model and its engine."""
+
+    model: str = option(help="a Hugging Face hub name, or a folder")
+    device: str = option("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    threads: int | None = option(
+        None, "CPU threads (default: all cores, or a share beside a local draft link)", ge=1
+    )
+    dtype: str = option("auto", "auto is the fast path; float32 is the exact one", choices=DTYPES)
+    quantization: str | None = option(
+        None, "faster on a CPU, but changes this model's own answers", choices=("int8",)
+    )
+    load_format: str = option(
+        "auto", "dummy makes up the weights, for timing", choices=("auto", "safetensors", "dummy")
+    )
+    max_model_len: int | None = option(
+        None, "longest prompt plus output, in tokens (default: the model's)", ge=2
+    )
+    max_num_seqs: int = option(256, "most sequences in one step", ge=1)
+    max_num_batched_tokens: int | None = option(
+        None, "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)", ge=1
+    )
+    block_size: int | None = option(
+        None, "tokens in a KV block (default: 16, or 256 with flash-attn)", ge=1
+    )
+    num_kv_blocks: int | None = option(None, "size of the KV pool (default: by free memory)", ge=1)
+    gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", gt=0, le=1)
+    enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
+    cluster_secret_file: str | None = option(
+        None, "a file with a secret, the same on both sides, that secures the draft link"
+    )
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig(Config):
+    """Where the target gets its drafts."""
+
+    method: str | None = option(
+        None,
+        "default: remote with --draft-listen, else draft_model with --draft-model, else none",
+        choices=("remote", "draft_model"),
+        flag="spec-method",
+    )
+    listen: str | None = option(
+        None, "accept drafters at tcp://HOST:PORT or ipc://PATH", flag="draft-listen"
+    )
+    allow_insecure: bool = option(
+        False, "listen beyond loopback without a secret", flag="allow-insecure-draft-link"
+    )
+    model: str | None = option(
+        None,
+        "draft with this model in this process or, with method remote, in a child process",
+        flag="draft-model",
+    )
+    quantization: str | None = option(
+        None, "for --draft-model", choices=("int8",), flag="draft-quantization"
+    )
+    policy: Any = option("hybrid", "ordinary, parallel or hybrid", flag="spec-policy")
+    num_speculative_tokens: int = option(3, "drafts a round", ge=1, le=31)
+    draft_timeout_ms: float | None = option(
+        None, "longest wait for drafts (default: 4 target steps, at least 60 ms)", gt=0, le=600_000
+    )
+    breaker_failures: int = option(3, "timeouts in a row after which a drafter is rested", ge=1)
+    breaker_cooldown: float = option(5.0, "seconds until a rested drafter is probed", ge=0)
+    trace: str | None = option(None, "write one JSON line a round to this file")
+
+    # For `model`. What is left at None follows the target.
+    device: str | None = option(None, "for --draft-model", flag="draft-device")
+    threads: int | None = option(None, "for a child drafter", ge=1, flag="draft-threads")
+    dtype: str | None = option(None, "for --draft-model", choices=DTYPES, flag="draft-dtype")
+    block_size: int | None = option(None, ge=1, flag=None)
+    max_model_len: int | None = option(None, ge=2, flag=None)
+    max_num_seqs: int | None = option(None, ge=1, flag=None)
+    num_kv_blocks: int | None = option(None, ge=1, flag=None)
+    context_keep_ratio: Any = option(1.0, flag=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.method is None:
+            inferred = "remote" if self.listen else "draft_model" if self.model else None
+            object.__setattr__(self, "method", inferred)
+        if self.method == "remote" and not (self.listen or self.model):
+            raise ConfigError("method remote needs an address to listen at, or a draft model")
+        if self.method == "draft_model" and not self.model:
+            raise ConfigError("method draft_model needs a draft model")
+        if self.listen and self.method != "remote":
+            raise ConfigError(f"method {self.method} takes no drafters, so it cannot listen")
+        if self.quantization and not self.model:
+            raise ConfigError(
+                "draft quantization needs a draft model; a remote drafter sets its own"
+            )
+
+    def drafter(self, target: EngineConfig) -> EngineConfig:
+        """The settings of the engine that runs `model`."""
+        assert self.model
+        inherited = ("device", "threads", "dtype", "block_size", "max_model_len", "max_num_seqs")
+        return EngineConfig(
+            self.model,
+            quantization=self.quantization,
+            num_kv_blocks=self.num_kv_blocks,
+            load_format=target.load_format,
+            enable_prefix_caching=target.enable_prefix_caching,
+            gpu_memory_utilization=target.gpu_memory_utilization,
+            cluster_secret_file=target.cluster_secret_file,
+            **{name: getattr(self, name) or getattr(target, name) for name in inherited},
+        )
+
+
+@dataclass(frozen=True)
+class DrafterConfig(Config):
+    """Whom the drafter drafts for."""
+
+    target: Sequence[str] = option((), "a target's --draft-listen address; may be repeated")
+    fairness_interval: int = option(
+        10, "a step for its own users after this many speculative steps", ge=1
+    )
+    context_keep_ratio: Any = option(
+        1.0, "share of a long prompt to keep, half from each end; auto compresses under load"
+    )
+    session_idle_s: float = option(60.0, "seconds after which a silent session ends", gt=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ratio = self.context_keep_ratio
+        try:
+            if ratio != "auto" and not 0 < (ratio := float(ratio)) <= 1:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise ConfigError(
+                f"context_keep_ratio must be auto, or above 0 and at most 1, not {ratio!r}"
+            ) from None
+        object.__setattr__(self, "context_keep_ratio", ratio)
+
+
+@dataclass(frozen=True)
+class ServerConfig(Config):
+    """The HTTP server."""
+
+    host: str = option("127.0.0.1", "address to serve at")
+    port: int = option(8000, "port to serve at; 0 takes a free one", ge=0, le=65535)
+    served_model_name: str | None = option(None, "the model's name in the API (default: --model)")
+    api_key: str | None = option(None, "require this bearer token, except for /health and /metrics")
+    reasoning_parser: str | None = option(
+        None, "return <think> text apart from the answer", choices=("qwen3", "deepseek_r1")
+    )
+    max_queued_requests: int = option(4096, "open sequences beyond which requests get a 429", ge=1)
+    drain_timeout_s: float = option(30.0, "seconds that SIGTERM lets open requests run on", ge=0)
+    log_interval_s: float = option(10.0, "seconds between status lines while busy", gt=0)

@@ -1,0 +1,26 @@
+"""The log-probabilities that a request asks to see."""
+
+import torch
+
+from minispec.engine.tokenizer import Tokenizer
+from minispec.outputs import Logprob, Logprobs
+
+
+def summarise(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> torch.Tensor:
+    """Reduce [rows, vocabulary] on the device to [rows, 1 + top, (id, logprob, rank)]."""
+    logprobs = logits.log_softmax(-1)
+    ids = torch.cat([tokens[:, None], logprobs.topk(min(top, logits.shape[-1])).indices], 1)
+    values = logprobs.gather(1, ids)
+    ranks = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+    ranks[:, 0] = (logprobs > values[:, :1]).sum(-1) + 1
+    return torch.stack([ids.float(), values, ranks.float()], -1)  # ids below 2**24 are exact
+
+
+def unpack(summary: torch.Tensor, tokenizer: Tokenizer) -> list[Logprobs]:
+    return [
+        {
+            int(token): Logprob(value, int(rank), tokenizer.decode([int(token)]))
+            for token, value, rank in row
+        }
+        for row in summary.tolist()
+    ]

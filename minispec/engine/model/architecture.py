@@ -1,0 +1,119 @@
+"""Reads a model's configuration into the options of our one decoder."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from minispec.engine.model.files import ModelFiles
+from minispec.errors import CheckpointError
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    rope_frequencies: tuple[float, ...]  # [head_dim / 2]
+    rope_scale: float
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied_head: bool
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """What the model's authors recommend."""
+
+    eos_token_ids: frozenset[int]
+    sampling: dict[str, Any]  # keywords of SamplingParams
+
+
+def read_architecture(files: ModelFiles) -> Architecture:
+    raw = files.read_json("config.json")
+    where = f"config.json of {files.name}"
+    model_type = raw.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise CheckpointError(
+            f"{where}: model_type {model_type!r} is not supported, only {', '.join(MODEL_TYPES)}"
+        )
+    if raw.get("quantization_config"):
+        raise CheckpointError(f"{where} has a quantization_config; use the unquantized checkpoint")
+    if not all(name.endswith("ForCausalLM") for name in raw.get("architectures") or ()):
+        raise CheckpointError(f"{where}: architectures {raw['architectures']} do not generate text")
+    try:
+        return _translate(AutoConfig.for_model(**raw))
+    except Exception as error:  # transformers validates fields with error classes of its own
+        raise CheckpointError(f"{where}: {' '.join(str(error).split())}") from error
+
+
+def _translate(config: Any) -> Architecture:
+    if config.hidden_act != "silu":
+        raise ValueError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
+    if getattr(config, "use_sliding_window", False) and set(
+        getattr(config, "layer_types", ["sliding_attention"])
+    ) != {"full_attention"}:
+        raise ValueError("use_sliding_window is not supported")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise ValueError(f"rope_type {rope['rope_type']!r} is not one of {', '.join(ROPE_TYPES)}")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("partial_rotary_factor is not supported")
+    max_positions = config.max_position_embeddings
+    if rope["rope_type"] == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, torch.device("cpu"))
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
+        max_positions = max(max_positions, stretched)
+    attention_bias = getattr(config, "attention_bias", False)
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        num_layers=config.num_hidden_layers,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        max_positions=max_positions,
+        norm_eps=config.rms_norm_eps,
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_scale=scale,
+        qk_norm=config.model_type.startswith("qwen3"),
+        qkv_bias=config.model_type == "qwen2" or attention_bias,
+        output_bias=config.model_type != "qwen2" and attention_bias,
+        mlp_bias=config.model_type == "llama" and config.mlp_bias,
+        tied_head=config.tie_word_embeddings,
+    )
+
+
+def read_generation_defaults(files: ModelFiles) -> GenerationDefaults:
+    name = "generation_config.json"
+    generation = files.read_json(name) if files.find(name) else {}
+    eos_token_ids: set[int] = set()
+    for source in (files.read_json("config.json"), generation):
+        if (eos := source.get("eos_token_id")) is not None:
+            eos_token_ids.update(eos if isinstance(eos, list) else [eos])
+    sampling = {
+        key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None
+    }
+    return GenerationDefaults(frozenset(eos_token_ids), sampling)

@@ -1,0 +1,82 @@
+"""Linear layers, and the choice of their kernels.
+
+Speculation pays only if a few rows cost little more than one. On a CPU, `F.linear` is three to
+four times slower for five rows; FBGEMM's packed kernels are bound by reading the weights.
+"""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from minispec.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+Linear = Callable[[torch.Tensor], torch.Tensor]  # [tokens, in] -> [tokens, out]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Where and how a model computes."""
+
+    device: torch.device
+    dtype: torch.dtype  # of activations and the KV cache
+    packing: str | None = None  # how weights are kept, if not in `dtype`: float16 or int8
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def linear(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False
+    ) -> Linear:
+        """`outliers` marks a layer whose inputs span too wide a range for one int8 scale."""
+        bias = None if bias is None else self.place(bias)
+        if self.packing == "int8" and not outliers:
+            return _pack_int8(weight.float(), bias)
+        if self.packing:
+            return _pack_float16(weight.float(), bias)
+        return functools.partial(F.linear, weight=self.place(weight), bias=bias)
+
+
+def choose_kernels(device: torch.device, dtype: str, quantization: str | None) -> Kernels:
+    if quantization:
+        if device.type != "cpu" or not has_packed_kernels():
+            raise ConfigError("quantization int8 needs an x86 CPU and PyTorch's FBGEMM kernels")
+        return Kernels(device, torch.float32, "int8")
+    if device.type == "cpu" and dtype in ("auto", "float16"):
+        if has_packed_kernels():
+            return Kernels(device, torch.float32, "float16")
+        log.warning("this PyTorch has no packed float16 kernels; using the slower float32 path")
+        return Kernels(device, torch.float32)
+    return Kernels(device, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
+
+
+def has_packed_kernels() -> bool:
+    try:
+        _pack_float16(torch.ones(8, 8), None)(torch.ones(1, 8))
+    except (AttributeError, RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
+def _pack_float16(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    """16-bit weights with float32 arithmetic."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    run = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: run(x, packed)
+
+
+def _pack_int8(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    """A scale for each output channel, and one for all the activations of a call."""
+    scales = (weight.abs().amax(1) / 127).clamp_min(1e-12).double()
+    zeros = torch.zeros(len(weight), dtype=torch.long)
+    with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
+        quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+    packed = torch.ops.quantized.linear_prepack(quantized, bias)
+    run = torch.ops.quantized.linear_dynamic.default
+    return lambda x: run(x, packed, True)  # 7-bit activations: AVX2's 16-bit sums would saturate

@@ -1,0 +1,84 @@
+"""Reads tensors from safetensors files, one at a time, and checks each against the config."""
+
+import zlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from minispec.engine.model.files import ModelFiles, refuse_lfs_pointer
+from minispec.errors import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+Index = tuple[slice | int, ...]
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
+        """`part` of the tensor `name`, whose whole shape must be `shape`."""
+
+
+class SafetensorsWeights:
+    def __init__(self, files: ModelFiles) -> None:
+        self._model = files.name
+        if not (files.folder / INDEX).is_file() and files.find(SINGLE):
+            shards = [SINGLE]
+        elif files.find(INDEX):
+            shards = sorted(set(files.read_json(INDEX).get("weight_map", {}).values()))
+        else:
+            raise CheckpointError(
+                f"{files.name} has no {SINGLE} or {INDEX}; pickled weights are never loaded"
+            )
+        self._paths: dict[str, Path] = {}
+        for shard in shards:
+            path = files.require(shard)
+            with _open(path) as file:
+                self._paths.update(dict.fromkeys(file.keys(), path))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
+        if name not in self._paths:
+            raise CheckpointError(f"the checkpoint of {self._model} has no tensor {name}")
+        # An open file keeps every page that was read resident, so each tensor opens it anew.
+        with _open(self._paths[name]) as file:
+            stored = file.get_slice(name)
+            where = f"{name} in {self._paths[name]}"
+            if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
+                raise CheckpointError(f"{where} is {stored.get_dtype()}: a quantized checkpoint")
+            if tuple(stored.get_shape()) != shape:
+                raise CheckpointError(
+                    f"{where} has shape {stored.get_shape()}; config.json implies {list(shape)}"
+                )
+            tensor: torch.Tensor = stored[part or slice(None)]
+            return tensor.clone()
+
+
+class DummyWeights:
+    """Made-up weights for timing. They depend on the name alone, so every run agrees."""
+
+    def __contains__(self, name: str) -> bool:
+        return name != "lm_head.weight"
+
+    def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
+        size = torch.empty(shape, device="meta")[part].shape
+        if name.endswith("norm.weight"):
+            return torch.ones(size)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        pattern = torch.randn(min(size.numel(), 1_000_003), generator=generator) * 0.02
+        copies = -(-size.numel() // max(1, len(pattern)))
+        return pattern.bfloat16().repeat(copies)[: size.numel()].view(size)
+
+
+def _open(path: Path) -> Any:
+    refuse_lfs_pointer(path)
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error

@@ -1,0 +1,58 @@
+"""The interface through which an engine gets its drafts."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from minispec.engine.request import Request
+
+if TYPE_CHECKING:
+    from minispec.engine.core import Engine
+
+
+class Outcome(NamedTuple):
+    """What one step committed for one request: `accepted` drafts and, unless it ended, a token."""
+
+    request: Request
+    drafted: int
+    accepted: int
+
+
+class Step(NamedTuple):
+    outcomes: Sequence[Outcome]
+    num_tokens: int  # computed in the pass
+    started_s: float
+    duration_s: float
+    prefill: bool  # whether the pass read any prompt
+
+
+class Proposer:
+    """Override what you need. This base class proposes nothing, which is plain decoding.
+
+    The engine calls every method from the thread that steps it, and only about requests that
+    allow speculation. Whatever is proposed, the output stays the same.
+    """
+
+    def attach(self, engine: "Engine") -> None:
+        """Called once, when the engine is ready."""
+
+    def propose(self, requests: Sequence[Request]) -> None:
+        """Set `request.proposal` for any of these decoding requests. The engine may cut it short."""
+
+    def begin(self, requests: Sequence[Request]) -> None:
+        """These requests are in the pass that starts now, be it to read their prompts."""
+
+    def observe(self, step: Step) -> None:
+        """The pass is over, and its tokens are committed."""
+
+    def release(self, request: Request) -> None:
+        """The request has ended. It may be one that this proposer never saw."""
+
+    def idle(self) -> None:
+        """Called when the engine runs out of work, and now and then while it has none."""
+
+    def close(self) -> None:
+        """Give up processes, sockets and files."""
+
+    def status(self) -> dict[str, float | str]:
+        """Current figures for the log and `/metrics`. Other threads call this one."""
+        return {}

@@ -1,0 +1,93 @@
+"""The pool of KV blocks: reference counts, the prefix cache, and where new blocks go."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+HEADROOM_BLOCKS = 32
+
+
+class BlockPool:
+    """Hands out block numbers. A block is owned, cached (unowned but findable by hash) or empty.
+
+    It keeps a sequence's blocks next to each other where it can, because attention on a CPU reads
+    a run of neighbours in place. Low numbers go first, so memory is touched only as load grows.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool = True) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.prefix_caching = prefix_caching
+        self.num_free = num_blocks  # cached or empty
+        self.owners = [0] * num_blocks
+        self._empty = bytearray(b"\1" * num_blocks + b"\0")  # the last entry ends every run
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.num_free / self.num_blocks
+
+    def allocate(self, count: int, after: int | None = None) -> list[int]:
+        """Take `count` blocks, continuing from block `after` if possible."""
+        assert count <= self.num_free
+        blocks: list[int] = []
+        for left in range(count, 0, -1):
+            after = after + 1 if after is not None and self._empty[after + 1] else self._place(left)
+            self._empty[after] = 0
+            self.owners[after] = 1
+            self.num_free -= 1
+            blocks.append(after)
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(
+            blocks
+        ):  # a prefix is worth more than its tail, so it is evicted last
+            assert self.owners[block] > 0, f"block {block} freed twice"
+            self.owners[block] -= 1
+            if self.owners[block] == 0:
+                self.num_free += 1
+                if block in self._hash_of:
+                    self._cached[block] = None
+                else:
+                    self._empty[block] = 1
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Let other sequences find a full block. Of two with the same content, the first stays."""
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def share(self, digest: bytes) -> int | None:
+        """Become an owner of the block with this hash, if there is one."""
+        block = self._block_of.get(digest)
+        if block is not None:
+            if self.owners[block] == 0:
+                del self._cached[block]
+                self.num_free -= 1
+            self.owners[block] += 1
+        return block
+
+    def forget_cached(self) -> None:
+        """Empty the prefix cache of every block that nobody owns."""
+        self._evict(len(self._cached))
+
+    def _place(self, count: int) -> int:
+        """Where to start a run, leaving room for it and for the run before it to grow."""
+        headroom = min(HEADROOM_BLOCKS, self.num_blocks // 32)
+        while (start := self._empty.find(b"\1" * (count + 2 * headroom))) < 0:
+            empty = self.num_free - len(self._cached)
+            if self._cached and empty < count + self.num_blocks // 8:
+                self._evict(count + headroom)
+            elif headroom:
+                headroom //= 2
+            else:
+                count //= 2
+        return start + headroom if start else 0
+
+    def _evict(self, count: int) -> None:
+        for _ in range(min(count, len(self._cached))):
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+            self._empty[block] = 1

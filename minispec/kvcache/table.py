@@ -1,0 +1,68 @@
+"""One sequence's blocks, and how many of its positions they hold."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+from minispec.kvcache.blocks import BlockPool
+
+
+class BlockTable:
+    def __init__(self, pool: BlockPool, salt: str = "") -> None:
+        self.pool = pool
+        self.blocks: list[int] = []
+        self.computed = 0  # positions whose KV is in the blocks
+        self._root = hashlib.sha256(salt.encode()).digest()  # other salts never hit our prefixes
+        self._hashes: list[bytes] = []  # chained over the committed tokens; kept through preemption
+        self._sealed = 0  # leading blocks that may be shared, and so are never written again
+
+    def missing(self, length: int) -> int:
+        """How many more blocks it takes to hold `length` positions."""
+        return max(0, -(-length // self.pool.block_size) - len(self.blocks))
+
+    def grow(self, length: int) -> None:
+        if count := self.missing(length):
+            self.blocks += self.pool.allocate(count, self.blocks[-1] if self.blocks else None)
+
+    def rollback(self, length: int) -> None:
+        """Forget the KV past `length`, and free the whole blocks past it."""
+        size = self.pool.block_size
+        self.computed = min(self.computed, length)
+        if self.computed < self._sealed * size:
+            self._sealed = self.computed // size
+            self.computed = self._sealed * size
+        keep = -(-self.computed // size)
+        self.pool.release(self.blocks[keep:])
+        del self.blocks[keep:]
+
+    def rewrite(self, length: int) -> None:
+        """Roll back because the committed tokens themselves change from `length` on."""
+        self.rollback(length)
+        del self._hashes[length // self.pool.block_size :]
+
+    def reuse_prefix(self, committed: Sequence[int], limit: int) -> None:
+        """Start an empty table with the cached blocks that match the first `limit` tokens."""
+        assert not self.blocks
+        if self.pool.prefix_caching:
+            for index in range(limit // self.pool.block_size):
+                if (block := self.pool.share(self._hash(committed, index))) is None:
+                    break
+                self.blocks.append(block)
+        self._sealed = len(self.blocks)
+        self.computed = self._sealed * self.pool.block_size
+
+    def publish(self, committed: Sequence[int]) -> None:
+        """Offer the blocks that are full, computed and committed to the prefix cache."""
+        if self.pool.prefix_caching:
+            full = min(self.computed, len(committed)) // self.pool.block_size
+            for index in range(self._sealed, full):
+                self.pool.publish(self.blocks[index], self._hash(committed, index))
+            self._sealed = full
+
+    def _hash(self, committed: Sequence[int], index: int) -> bytes:
+        if index == len(self._hashes):
+            size = self.pool.block_size
+            content = array("q", committed[index * size : (index + 1) * size]).tobytes()
+            parent = self._hashes[-1] if index else self._root
+            self._hashes.append(hashlib.sha256(parent + content).digest())
+        return self._hashes[index]

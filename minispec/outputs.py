@@ -1,0 +1,73 @@
+"""What a request returns.
+
+These objects grow in place while the request runs. The engine only appends, adds to `token_ids`
+after the lists that run parallel to it, and sets `finish_reason` last. So another thread can
+follow a request with nothing but an index.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Logprob:
+    """A token under the model's own distribution, before temperature, penalties and bias."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest
+    decoded_token: str = ""
+
+
+Logprobs = dict[int, Logprob]  # by token id: the token at this position, then the likeliest ones
+
+
+@dataclass
+class Speculation:
+    rounds: int = 0  # target passes that verified at least one draft
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def accepted_length(self) -> float:
+        """Tokens gained per round, counting the target's own."""
+        return 1 + self.accepted / self.rounds if self.rounds else 1.0
+
+    def add(self, drafted: int, accepted: int) -> None:
+        self.rounds += 1
+        self.drafted += drafted
+        self.accepted += accepted
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # the text that each token released
+    logprobs: list[Logprobs] | None = None
+    finish_reason: str | None = None  # stop, length or abort
+    stop_reason: str | int | None = None  # the stop string or stop token, if the request named it
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=False)
+        return sum(logprobs[token].logprob for token, logprobs in pairs)
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprobs | None] | None = None  # the first token has none
+    num_cached_tokens: int = 0
+    speculation: Speculation = field(default_factory=Speculation)
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)

@@ -1,0 +1,68 @@
+"""What a request asks of the sampler."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minispec.errors import RequestError
+from minispec.options import check_options, is_kind, option
+
+GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature can overflow
+
+
+@dataclass
+class SamplingParams:
+    """How to choose tokens and when to stop. The names and defaults are vLLM's."""
+
+    n: int = option(1, "completions of each prompt", ge=1)
+    temperature: float = option(1.0, "0 is greedy", ge=0, le=1e6)
+    top_p: float = option(1.0, "keep the likeliest tokens up to this total", gt=0, le=1)
+    top_k: int = option(0, "keep this many tokens; 0 or -1 keeps all", ge=-1, le=2**31)
+    min_p: float = option(0.0, "drop tokens below this share of the likeliest", ge=0, le=1)
+    seed: int | None = option(None, "makes sampling repeatable, with or without a drafter")
+    max_tokens: int | None = option(16, "None runs to the end of the context", ge=0)
+    min_tokens: int = option(0, "no stop before this many tokens", ge=0, le=2**31)
+    stop: Sequence[str] | None = option(None, "a string or strings that end the text")
+    stop_token_ids: Sequence[int] | None = option(None, "tokens that end the output")
+    ignore_eos: bool = option(False, "go on past the model's end tokens")
+    logprobs: int | None = option(None, "alternatives to report at each output token", ge=0)
+    prompt_logprobs: int | None = option(None, "the same for each prompt token", ge=0)
+    presence_penalty: float = option(0.0, "taken off tokens already generated", ge=-2, le=2)
+    frequency_penalty: float = option(0.0, "taken off once for each occurrence", ge=-2, le=2)
+    repetition_penalty: float = option(1.0, "divides tokens seen before", ge=1e-6, le=1e6)
+    logit_bias: Mapping[int, float] | None = option(None, "added to these tokens' logits")
+    skip_special_tokens: bool = option(True, "leave special tokens out of the text")
+    include_stop_str_in_output: bool = option(False, "keep the stop string in the text")
+    speculative: bool = option(True, "False decodes this request without drafts")
+
+    def __post_init__(self) -> None:
+        check_options(self, RequestError)
+        self.stop = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop, str)
+        self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids, int)
+        if "" in self.stop:
+            raise RequestError("stop must not hold an empty string")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, unless the prompt is being scored")
+        bias = self.logit_bias or {}
+        if not isinstance(bias, Mapping) or not all(
+            is_kind(token, int) and is_kind(value, float) and abs(value) <= 100
+            for token, value in bias.items()
+        ):
+            raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
+        self.logit_bias = {int(token): float(value) for token, value in bias.items()}
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW
+
+
+def _listed(name: str, values: Iterable[Any] | None, kind: type) -> list[Any]:
+    if values is None:
+        return []
+    if isinstance(values, Iterable):
+        values = list(values)
+        if all(is_kind(value, kind) for value in values):
+            return [kind(value) for value in values]
+    raise RequestError(f"{name} must be a list of {kind.__name__}")

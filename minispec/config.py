@@ -53,6 +53,7 @@ class EngineConfig(Config):
     )
     num_kv_blocks: int | None = option(None, "size of the KV pool (default: by free memory)", ge=1)
     gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", gt=0, le=1)
+    clip_model_len: bool = option(False, "lower a too large max_model_len instead of refusing it")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
     cluster_secret_file: str | None = option(
         None, "a file with a secret, the same on both sides, that secures the draft link"
@@ -113,6 +114,8 @@ class SpeculativeConfig(Config):
             raise ConfigError("method draft_model needs a draft model")
         if self.listen and self.method != "remote":
             raise ConfigError(f"method {self.method} takes no drafters, so it cannot listen")
+        if self.trace and not self.method:
+            raise ConfigError("a trace records speculative rounds, so it needs a drafter")
         if self.quantization and not self.model:
             raise ConfigError(
                 "draft quantization needs a draft model; a remote drafter sets its own"
@@ -127,6 +130,7 @@ class SpeculativeConfig(Config):
             quantization=self.quantization,
             num_kv_blocks=self.num_kv_blocks,
             load_format=target.load_format,
+            clip_model_len=True,
             enable_prefix_caching=target.enable_prefix_caching,
             gpu_memory_utilization=target.gpu_memory_utilization,
             cluster_secret_file=target.cluster_secret_file,
@@ -145,7 +149,7 @@ class DrafterConfig(Config):
     context_keep_ratio: Any = option(
         1.0, "share of a long prompt to keep, half from each end; auto compresses under load"
     )
-    session_idle_s: float = option(60.0, "seconds after which a silent session ends", gt=0)
+    session_idle_s: float = option(600.0, "seconds after which a silent session ends", gt=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

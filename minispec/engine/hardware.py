@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import psutil
 import torch
 
 from minispec.errors import ConfigError
+
+MADV_COLLAPSE = 25
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,3 +49,20 @@ def return_freed_memory() -> None:
     """Packing frees a copy of every weight, and glibc would keep those pages."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def use_huge_pages() -> None:
+    """Ask Linux (6.1 and later) to back the loaded weights with 2 MB pages.
+
+    Decoding streams through all the weights once a step, and with 4 kB pages much of that time
+    goes to TLB misses. The packed weights' addresses are private to FBGEMM, so this takes every
+    large anonymous mapping that is already resident. A refusal costs only the speed.
+    """
+    if sys.platform != "linux" or not (smaps := Path("/proc/self/smaps")).is_file():
+        return
+    madvise = ctypes.CDLL(None).madvise
+    mapping = r"^(\w+)-(\w+) rw-p \S+ \S+ 0 *(?:\[heap\])?\n(?:.*\n)*?Rss: +(\d+)"
+    for low, high, resident_kb in re.findall(mapping, smaps.read_text(errors="replace"), re.M):
+        start, size = int(low, 16), int(high, 16) - int(low, 16)
+        if size >= 2**24 and int(resident_kb) * 1024 >= 0.75 * size:
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_COLLAPSE)

@@ -55,8 +55,8 @@ class PromptChecker:
         max_len = min(wanted, self.max_model_len)
         if (needed := max(len(tokens), max_len - 1)) > capacity:  # the last token needs no KV
             raise RequestError(
-                f"a prompt of {len(tokens)} tokens with max_tokens {params.max_tokens} needs KV for "
-                f"{needed} tokens, but the cache holds {capacity} ({self.num_blocks} blocks of "
+                f"a prompt of {len(tokens)} tokens with max_tokens {params.max_tokens} needs KV "
+                f"for {needed} tokens, but the cache holds {capacity} ({self.num_blocks} blocks of "
                 f"{self.block_size}); shorten the request or raise num_kv_blocks"
             )
         return Checked(text, tokens, params, max_len)
@@ -71,14 +71,20 @@ class PromptChecker:
         return [int(token) for token in ids]
 
     def _tokenize(self, prompt: Any) -> tuple[str | None, list[Any]]:
-        text = prompt if isinstance(prompt, str) else None
+        text, special = prompt if isinstance(prompt, str) else None, True
         if isinstance(prompt, Mapping):
+            special = bool(prompt.get("add_special_tokens", True))
             text, prompt = (
                 prompt.get("prompt"),
                 prompt.get("prompt_token_ids", prompt.get("prompt")),
             )
         if isinstance(prompt, str):
-            return text, self.tokenizer.encode(prompt)
+            if len(prompt) > self.max_model_len * self.tokenizer.max_token_characters > 0:
+                raise RequestError(  # not worth the seconds that counting its tokens would take
+                    f"the prompt has {len(prompt)} characters, far too many for the maximum "
+                    f"context length (max_model_len) of {self.max_model_len} tokens"
+                )
+            return text, self.tokenizer.encode(prompt, special)
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, list | tuple | range):

@@ -36,7 +36,7 @@ class Proposer:
         """Called once, when the engine is ready."""
 
     def propose(self, requests: Sequence[Request]) -> None:
-        """Set `request.proposal` for any of these decoding requests. The engine may cut it short."""
+        """Set `request.proposal` for any of these decoding requests. The engine may cut it."""
 
     def begin(self, requests: Sequence[Request]) -> None:
         """These requests are in the pass that starts now, be it to read their prompts."""

@@ -27,10 +27,11 @@ class Runner:
         started = time.monotonic()
         self.arch = read_architecture(files)
         self.device = hardware.choose_device(config.device)
-        self.max_model_len = config.max_model_len or self.arch.max_positions
-        if self.max_model_len > self.arch.max_positions:
+        wanted_len = config.max_model_len or self.arch.max_positions
+        self.max_model_len = min(wanted_len, self.arch.max_positions)
+        if wanted_len > self.max_model_len and not config.clip_model_len:
             raise ConfigError(
-                f"max_model_len {self.max_model_len} exceeds the {self.arch.max_positions} "
+                f"max_model_len {wanted_len} exceeds the {self.arch.max_positions} "
                 f"positions of {config.model}"
             )
         on_cpu = self.device.type == "cpu"
@@ -45,6 +46,8 @@ class Runner:
         weights = DummyWeights() if config.load_format == "dummy" else SafetensorsWeights(files)
         self.model = Decoder(self.arch, weights, kernels)
         hardware.return_freed_memory()
+        if on_cpu:
+            hardware.use_huge_pages()
 
         shape = self.model.cache_shape
         block_bytes = shape.elements_per_token * self.block_size * kernels.dtype.itemsize

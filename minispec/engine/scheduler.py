@@ -79,7 +79,8 @@ class Scheduler:
             else:
                 break
             catching_up = len(request.tokens) - request.table.computed > SHORT_CATCH_UP
-            if item := self._fit(request, min(budget, prefill) if catching_up else budget):
+            share = max(1, budget - len(queue))  # leave a token for each running request to come
+            if item := self._fit(request, min(share, prefill) if catching_up else share):
                 work.append(item)
                 budget -= item.end - item.start
                 prefill -= item.end - item.start if catching_up else 0

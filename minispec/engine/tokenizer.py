@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,12 @@ from transformers import AutoTokenizer
 
 from minispec.engine.model.files import ModelFiles, first_line, refuse_lfs_pointer
 from minispec.errors import CheckpointError, RequestError
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
@@ -58,11 +65,42 @@ class Tokenizer:
             return ""
         return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    @functools.cached_property
+    def max_token_characters(self) -> int:
+        return max(map(len, self.backend.get_vocab())) if self.hf is not None else 0
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which may be only a part of a character."""
+        if self.hf is None or (spelling := self.backend.id_to_token(token)) is None:
+            return b""
+        text = self.decode([token])
+        if spelling.startswith("▁"):  # SentencePiece's space, which decoding drops at the start
+            return str(spelling).replace("▁", " ").encode()
+        if "\ufffd" not in text:
+            return text.encode()
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(match[1])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, spelling))
+            if _BYTE_OF.keys() >= set(spelling)
+            else text.encode()
+        )
+
+    def info(self) -> dict[str, Any]:
+        self._require()
+        names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+        return {"tokenizer_class": type(self.hf).__name__} | {n: getattr(self.hf, n) for n in names}
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         """The template writes its own special tokens, so encode the result without adding any."""
         self._require()
         if not self.hf.chat_template:
             raise RequestError(f"{self._model} has no chat template; send a plain prompt")
+        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise RequestError("a conversation is a list of messages, each with role and content")
+        # These would be arguments of `apply_chat_template`, not variables of the template.
+        if refused := options.keys() & {"chat_template", "tokenize", "tools", "documents"}:
+            raise RequestError(f"chat_template_kwargs must not hold {min(refused)!r}")
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         try:
             return str(self.hf.apply_chat_template(list(messages), **options))

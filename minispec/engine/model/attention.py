@@ -11,6 +11,8 @@ from minispec.engine.batch import Batch, Span
 from minispec.engine.model.linear import Kernels
 from minispec.kvcache import storage
 
+MERGE_ABOVE_ELEMENTS = 2**15  # shorter runs are quicker to copy together than to attend to apart
+
 # Stores a step's keys and values in one layer's cache, and attends:
 # (layer, q [tokens, heads, dim], kv [tokens, 2 * kv_heads, dim]) -> [tokens, heads * dim]
 Attend = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -64,22 +66,41 @@ class InPlaceAttention:
         count, kv_heads = span.end - span.start, self.shape.num_kv_heads
         runs = slot_runs(span.blocks, span.end, self.block_size)
         mask = None
-        if count > 1:
-            mask = self.cache.new_full((count, span.end), -torch.inf).triu_(span.start + 1)
+        if count > 1:  # finite, so that a run which a token cannot see yields no NaN
+            hidden = torch.finfo(self.cache.dtype).min / 2
+            mask = self.cache.new_full((count, span.end), hidden).triu_(span.start + 1)
+        # By run, then by layer: [1, kv_heads, positions, dim].
+        keys = [self.cache[:, None, :kv_heads, start:end].unbind() for start, end in runs]
+        values = [self.cache[:, None, kv_heads:, start:end].unbind() for start, end in runs]
+        elements_per_run = span.end * kv_heads * self.shape.head_dim / len(runs)
+        merge = self.cache.is_cpu and count <= 32 and elements_per_run > MERGE_ABOVE_ELEMENTS
 
         def read(layer: int, q: torch.Tensor) -> torch.Tensor:
-            parts = [self.layers[layer][None, :, start:end] for start, end in runs]
-            context = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
-            out = F.scaled_dot_product_attention(
-                q.transpose(0, 1)[None],
-                context[:, :kv_heads],
-                context[:, kv_heads:],
-                mask,
-                enable_gqa=True,
-            )
-            return out[0].transpose(0, 1).reshape(count, -1)
+            # For one token, the heads that share a KV head pass as its rows, and read it once.
+            q = q.view(1, kv_heads, -1, q.shape[-1]) if count == 1 else q[None].transpose(1, 2)
+            k, v = [run[layer] for run in keys], [run[layer] for run in values]
+            if len(runs) == 1:
+                out = F.scaled_dot_product_attention(q, k[0], v[0], mask, enable_gqa=True)
+            elif merge:
+                out = _attend_by_run(q, k, v, mask)
+            else:
+                k_all, v_all = torch.cat(k, 2), torch.cat(v, 2)
+                out = F.scaled_dot_product_attention(q, k_all, v_all, mask, enable_gqa=True)
+            return (out if count == 1 else out.transpose(1, 2)).reshape(count, -1)
 
         return read
+
+
+def _attend_by_run(
+    q: torch.Tensor, keys: list[torch.Tensor], values: list[torch.Tensor], mask: torch.Tensor | None
+) -> torch.Tensor:
+    """Attend to each run alone, and weigh the results by their shares of the whole softmax."""
+    sizes = [k.shape[2] for k in keys]
+    masks = [None] * len(keys) if mask is None else mask.split(sizes, 1)
+    flash = torch._scaled_dot_product_flash_attention_for_cpu  # the one that returns logsumexp
+    parts = [flash(q, k, v, attn_mask=m) for k, v, m in zip(keys, values, masks, strict=True)]
+    outputs, logsumexps = (torch.stack(each) for each in zip(*parts, strict=True))
+    return (outputs * logsumexps.softmax(0)[..., None]).sum(0).to(q.dtype)
 
 
 def slot_runs(blocks: list[int], length: int, block_size: int) -> list[tuple[int, int]]:

@@ -24,7 +24,9 @@ class Decoder:
         )
         self.embedding = embedding.to(kernels.device)  # as stored: only a few rows are ever read
         self.layers = [Layer(arch, weights, kernels, index) for index in range(arch.num_layers)]
-        self.norm = kernels.place(weights.read("model.norm.weight", (arch.hidden_size,)))
+        self.norm = kernels.norm(
+            weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
+        )
         self.frequencies = torch.tensor(arch.rope_frequencies, device=kernels.device)
 
     def __call__(
@@ -36,7 +38,7 @@ class Decoder:
         rotation = torch.polar(torch.full_like(angles, self.arch.rope_scale), angles)
         for layer in self.layers:
             layer(hidden, rotation, attend)
-        return self.head(rms_norm(hidden[rows], self.norm, self.arch.norm_eps)).float()
+        return self.head(self.norm(hidden[rows])).float()
 
 
 class Layer:
@@ -58,7 +60,7 @@ class Layer:
             names = (f"mlp.gate_proj.{kind}", f"mlp.up_proj.{kind}")
             return torch.cat([read(name, arch.mlp_size, *shape) for name in names])
 
-        self.attention_norm = kernels.place(read("input_layernorm.weight", hidden))
+        self.attention_norm = kernels.norm(read("input_layernorm.weight", hidden), arch.norm_eps)
         self.qkv = kernels.linear(qkv("weight", hidden), qkv("bias") if arch.qkv_bias else None)
         self.qk_norm = None
         if arch.qk_norm:
@@ -66,12 +68,12 @@ class Layer:
             k_norm = pair_up(read("self_attn.k_norm.weight", dim), dim).expand(
                 arch.num_kv_heads, -1
             )
-            self.qk_norm = kernels.place(torch.cat([q_norm, k_norm]))
+            self.qk_norm = kernels.norm(torch.cat([q_norm, k_norm]), arch.norm_eps)
         self.output = kernels.linear(
             read("self_attn.o_proj.weight", hidden, arch.num_heads * dim),
             read("self_attn.o_proj.bias", hidden) if arch.output_bias else None,
         )
-        self.mlp_norm = kernels.place(read("post_attention_layernorm.weight", hidden))
+        self.mlp_norm = kernels.norm(read("post_attention_layernorm.weight", hidden), arch.norm_eps)
         self.gate_up = kernels.linear(
             gate_up("weight", hidden), gate_up("bias") if arch.mlp_bias else None
         )
@@ -83,22 +85,20 @@ class Layer:
 
     def __call__(self, hidden: torch.Tensor, rotation: torch.Tensor, attend: Attend) -> None:
         """Add this layer's two residuals to `hidden`."""
-        arch = self.arch
-        qkv = self.qkv(rms_norm(hidden, self.attention_norm, arch.norm_eps))
-        qkv = qkv.view(len(hidden), -1, arch.head_dim)  # [tokens, heads + 2 * kv_heads, dim]
-        qk = qkv[:, : arch.num_heads + arch.num_kv_heads]
-        if self.qk_norm is not None:
-            qk.copy_(rms_norm(qk, self.qk_norm, arch.norm_eps))
-        qk.view(torch.complex64).mul_(rotation)
-        hidden += self.output(
-            attend(self.index, qkv[:, : arch.num_heads], qkv[:, arch.num_heads :])
+        heads, kv_heads = self.arch.num_heads, self.arch.num_kv_heads
+        qkv = self.qkv(self.attention_norm(hidden)).view(
+            -1, heads + 2 * kv_heads, self.arch.head_dim
         )
-        gate, up = self.gate_up(rms_norm(hidden, self.mlp_norm, arch.norm_eps)).chunk(2, -1)
+        qk = qkv.narrow(1, 0, heads + kv_heads)
+        if self.qk_norm:
+            qk.copy_(self.qk_norm(qk))
+        if qk.dtype == torch.float32:
+            qk.view(torch.complex64).mul_(rotation)
+        else:
+            qk.copy_(qk.float().view(torch.complex64).mul_(rotation).view(torch.float32))
+        hidden += self.output(attend(self.index, *qkv.split_with_sizes([heads, 2 * kv_heads], 1)))
+        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, -1)
         hidden += self.down(F.silu(gate).mul_(up))
-
-
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return F.rms_norm(x, x.shape[-1:], None, eps).mul_(weight)
 
 
 def pair_up(rows: torch.Tensor, head_dim: int) -> torch.Tensor:
@@ -107,4 +107,4 @@ def pair_up(rows: torch.Tensor, head_dim: int) -> torch.Tensor:
     RoPE rotates dimension i with i + half. As neighbours they are one complex number, and RoPE is
     one multiplication. Queries and keys are reordered alike, so their products do not change.
     """
-    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

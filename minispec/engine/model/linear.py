@@ -1,4 +1,4 @@
-"""Linear layers, and the choice of their kernels.
+"""Linear layers and norms, and the choice of their kernels.
 
 Speculation pays only if a few rows cost little more than one. On a CPU, `F.linear` is three to
 four times slower for five rows; FBGEMM's packed kernels are bound by reading the weights.
@@ -30,6 +30,19 @@ class Kernels:
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
+
+    def norm(self, weight: torch.Tensor, eps: float) -> Linear:
+        """RMSNorm over the last dimension."""
+        size, weight = weight.shape[-1], self.place(weight)
+        if self.device.type != "cpu" or self.dtype != torch.float32:
+            if weight.dim() == 1:
+                return lambda x: F.rms_norm(x, (size,), weight, eps)
+            return lambda x: F.rms_norm(x, (size,), None, eps).mul_(weight)
+        # On a CPU `F.rms_norm` is a dozen small operations, and a drafter's step is bound by their
+        # number. This is four: x / sqrt(mean(x²) + eps) = x·√n / hypot(‖x‖, √(n·eps)).
+        scaled, floor = weight * size**0.5, torch.tensor((size * eps) ** 0.5)
+        norm = torch.linalg.vector_norm
+        return lambda x: torch.div(x, norm(x, 2, -1, True).hypot_(floor)).mul_(scaled)
 
     def linear(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False

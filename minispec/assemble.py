@@ -1,0 +1,57 @@
+"""Wires engines, proposers and sockets together as the settings ask."""
+
+import dataclasses
+
+from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
+from minispec.engine.core import Engine
+from minispec.engine.hardware import choose_device, split_cores
+from minispec.engine.proposer import Proposer
+from minispec.net.security import is_local, read_keys
+from minispec.net.transport import Dialer, Listener
+from minispec.spec.local import LocalProposer
+from minispec.spec.owned import OwnedProposer
+from minispec.spec.policy import make_policy
+from minispec.spec.remote import RemoteProposer
+from minispec.spec.service import DraftService
+
+
+def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine:
+    """The proposer comes first, so that a mistake in it shows before the large model loads."""
+    make_policy(speculative.policy)
+    beside_drafter = speculative.method == "remote" and (
+        speculative.model or is_local(speculative.listen or "")
+    )
+    if beside_drafter and config.threads is None and choose_device(config.device).type == "cpu":
+        ours, theirs = split_cores()
+        config = dataclasses.replace(config, threads=ours)
+        speculative = dataclasses.replace(speculative, threads=speculative.threads or theirs)
+    proposer = _build_proposer(config, speculative)
+    try:
+        engine = Engine(config)
+        engine.use(proposer)
+    except BaseException:
+        proposer.close()
+        raise
+    return engine
+
+
+def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
+    beside_target = sum(is_local(address) for address in drafter.target)
+    keys = read_keys(config.cluster_secret_file)
+    if beside_target and config.threads is None and choose_device(config.device).type == "cpu":
+        config = dataclasses.replace(config, threads=split_cores()[1])
+    service = DraftService(Engine(config), drafter, Dialer(drafter.target, keys))
+    service.link.start()
+    return service
+
+
+def _build_proposer(config: EngineConfig, speculative: SpeculativeConfig) -> Proposer:
+    if speculative.method is None:
+        return Proposer()
+    if not speculative.model:
+        keys = read_keys(config.cluster_secret_file)
+        listener = Listener(speculative.listen or "", keys, speculative.allow_insecure)
+        return RemoteProposer(speculative, listener)
+    if speculative.method == "remote":
+        return OwnedProposer(speculative, speculative.drafter(config))
+    return LocalProposer(speculative, Engine(speculative.drafter(config)))

@@ -1,0 +1,74 @@
+"""Serve a small model to its own users, and draft for targets with the time that it has spare."""
+
+import argparse
+import contextlib
+import logging
+import os
+import select
+import sys
+import threading
+from pathlib import Path
+
+from minispec.config import DrafterConfig, EngineConfig, ServerConfig
+from minispec.errors import MinispecError
+from minispec.flags import Parser, from_flags, run_command
+
+
+def main() -> None:
+    parser = Parser(prog="python -m minispec.draft", description=__doc__)
+    parser.add_config(EngineConfig)
+    parser.add_config(DrafterConfig)
+    parser.add_config(ServerConfig, port=8001)
+    parser.add_argument("--owner-folder", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    config, drafter = from_flags(EngineConfig, args), from_flags(DrafterConfig, args)
+    if args.owner_folder:
+        _draft_for_owner(config, drafter, args.owner_folder)
+    else:
+        _serve(config, drafter, from_flags(ServerConfig, args))
+
+
+def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -> None:
+    # These take seconds to import, which `--help` and a mistyped flag need not wait for.
+    from minispec.assemble import build_drafter
+    from minispec.server.lifecycle import claim_port, serve
+    from minispec.server.worker import Worker
+
+    listener = claim_port(server)
+    service = build_drafter(config, drafter)
+    try:
+        serve(Worker(service.engine, server, service), listener)
+    finally:
+        service.close()
+
+
+def _draft_for_owner(config: EngineConfig, drafter: DrafterConfig, folder: Path) -> None:
+    """The child of `spec.owned.OwnedProposer`: no HTTP, and no life beyond its parent's."""
+    threading.Thread(target=_exit_with_owner, args=(folder,), daemon=True).start()
+    logging.getLogger("minispec").setLevel(logging.WARNING)
+    from minispec.assemble import build_drafter
+
+    try:
+        service = build_drafter(config, drafter)
+    except MinispecError as error:
+        (folder / "error").write_text(str(error))  # for the owner to raise
+        sys.exit(1)
+    while True:
+        service.step()
+        if not service.busy:
+            service.link.arrived.wait(1)
+
+
+def _exit_with_owner(folder: Path) -> None:
+    owner = os.getppid()  # a fork of the owner may keep the pipe open after the owner has gone
+    while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.5)[0]:
+        pass
+    for name in ("link", "error"):
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""The draft link and the HTTP API. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API. It is handed a `Backend`, and knows no engine."""

@@ -1,0 +1,68 @@
+"""What the HTTP layer needs from the thing that it serves."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from minispec.outputs import RequestOutput
+from minispec.params import SamplingParams
+
+
+@dataclass(eq=False)
+class Job:
+    """The prompts of one HTTP request.
+
+    Readers follow `results` as they grow, so nothing queues up behind a slow one.
+    """
+
+    prompts: Sequence[Any]  # as `Backend.check` returned them
+    num_sequences: int
+    streaming: bool
+    results: list[RequestOutput] = field(default_factory=list)  # empty until the engine takes it
+    error: Exception | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.results) and all(result.finished for result in self.results)
+
+
+class TextCodec(Protocol):
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+    ) -> str: ...
+
+    def info(self) -> dict[str, Any]: ...
+
+
+class Backend(Protocol):
+    """`submit` and `release` belong to the event loop; any thread may use the rest."""
+
+    model: str
+    max_model_len: int
+    vocab_size: int
+    sampling_defaults: Mapping[str, Any]
+
+    @property
+    def tokenizer(self) -> TextCodec: ...
+
+    def check(self, prompt: Mapping[str, Any], params: SamplingParams) -> Any:
+        """Tokenize and validate, or raise RequestError."""
+
+    def submit(self, job: Job) -> None:
+        """Raises OverloadedError or UnavailableError."""
+
+    def release(self, job: Job) -> None:
+        """Nobody reads this job any more. What is unfinished of it is aborted."""
+
+    def health(self) -> dict[str, Any]:
+        """Raises UnavailableError if the engine has died."""
+
+    def metrics(self) -> bytes: ...

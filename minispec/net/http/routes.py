@@ -1,0 +1,155 @@
+"""The routes. Parsing and tokenizing run in worker threads, so that streams flow meanwhile."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from minispec.config import ServerConfig
+from minispec.errors import MinispecError, RequestError
+from minispec.net.http import schemas
+from minispec.net.http.backend import Backend, Job
+from minispec.net.http.render import Renderer
+from minispec.net.http.responses import JobResponse, error_response, json_response, status_of
+from minispec.net.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+
+
+def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
+    api = Api(backend, config)
+    app = FastAPI(title="minispec", openapi_url=None)
+    for kind in (MinispecError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _report)
+    app.add_api_route("/health", api.health)
+    app.add_api_route("/metrics", api.metrics)
+    guarded = APIRouter(dependencies=[Depends(api.authenticate)])
+    guarded.add_api_route("/v1/models", api.models)
+    guarded.add_api_route("/v1/models/{name:path}", api.model)
+    guarded.add_api_route("/tokenizer_info", api.tokenizer_info)
+    for path, endpoint in {
+        "/v1/completions": api.post(CompletionBody, api.complete),
+        "/v1/chat/completions": api.post(ChatBody, api.chat),
+        "/tokenize": api.post(TokenizeBody, api.tokenize),
+        "/detokenize": api.post(DetokenizeBody, api.detokenize),
+    }.items():
+        guarded.add_api_route(path, endpoint, methods=["POST"])
+    app.include_router(guarded)
+    return app
+
+
+class Api:
+    def __init__(self, backend: Backend, config: ServerConfig) -> None:
+        self.backend = backend
+        self.config = config
+        self.name = config.served_model_name or backend.model
+        self._card = {
+            "id": self.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "minispec",
+            "root": backend.model,
+            "max_model_len": backend.max_model_len,
+        }
+
+    async def authenticate(self, request: Request) -> None:
+        if key := self.config.api_key:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            matches = secrets.compare_digest(given.encode("latin-1"), key.encode())
+            if scheme.lower() != "bearer" or not matches:
+                raise HTTPException(401, "the API key is missing or wrong")
+
+    async def health(self) -> Response:
+        return json_response(self.backend.health())
+
+    async def metrics(self) -> Response:
+        return Response(self.backend.metrics(), media_type="text/plain; version=0.0.4")
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._card)
+
+    async def tokenizer_info(self) -> Response:
+        return json_response(self.backend.tokenizer.info())
+
+    def post(
+        self, schema: type[schemas.Body], handle: Callable[[Any], Response]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        def parse_and_handle(raw: bytes) -> Response:
+            body = schema.parse(raw)
+            self._check_model(getattr(body, "model", None))
+            return handle(body)
+
+        async def endpoint(request: Request) -> Response:
+            return await run_in_threadpool(parse_and_handle, await _read(request))
+
+        return endpoint
+
+    def complete(self, body: CompletionBody) -> Response:
+        prompts: list[dict[str, Any]] = [
+            {"prompt": prompt, "add_special_tokens": body.add_special_tokens}
+            if isinstance(prompt, str)
+            else {"prompt_token_ids": prompt}
+            for prompt in body.prompts()
+        ]
+        return self._generate(body, prompts)
+
+    def chat(self, body: ChatBody) -> Response:
+        text = self.backend.tokenizer.render_chat(*body.for_template())
+        return self._generate(body, [{"prompt": text, "add_special_tokens": False}])
+
+    def tokenize(self, body: TokenizeBody) -> Response:
+        if (body.prompt is None) == (not body.messages):
+            raise RequestError("give either prompt or messages")
+        codec = self.backend.tokenizer
+        text = codec.render_chat(*body.for_template()) if body.prompt is None else body.prompt
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        tokens = codec.encode(text, special)
+        limit = self.backend.max_model_len
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+
+    def detokenize(self, body: DetokenizeBody) -> Response:
+        if not all(0 <= token < self.backend.vocab_size for token in body.tokens):
+            raise RequestError(f"tokens must be ids from 0 to {self.backend.vocab_size - 1}")
+        return json_response({"prompt": self.backend.tokenizer.decode(body.tokens)})
+
+    def _generate(self, body: CompletionBody | ChatBody, prompts: list[dict[str, Any]]) -> Response:
+        params = body.params(self.backend.sampling_defaults)
+        count, limit = params.n * len(prompts), self.config.max_queued_requests
+        if count > limit:
+            raise RequestError(f"n times the number of prompts is {count}; the limit is {limit}")
+        job = Job([self.backend.check(prompt, params) for prompt in prompts], count, body.stream)
+        renderer = Renderer(body, self.name, self.backend.tokenizer, self.config.reasoning_parser)
+        return JobResponse(self.backend, job, renderer)
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in (self.name, self.backend.model):
+            raise HTTPException(404, f"model {name!r:.200} does not exist; this is {self.name!r}")
+
+
+async def _read(request: Request) -> bytes:
+    too_large = HTTPException(413, f"the body is larger than {schemas.MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > schemas.MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > schemas.MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def _report(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return error_response(error.status_code, error.detail)
+    if isinstance(error, MinispecError):
+        return error_response(status_of(error), str(error))
+    if isinstance(error, ClientDisconnect):
+        return error_response(400, "the client left before its body was complete")
+    return error_response(500, "internal error; the server's log has the cause")

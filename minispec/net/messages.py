@@ -1,0 +1,124 @@
+"""The messages of the draft link, and their msgpack encoding. docs/protocol.md specifies them."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_AHEAD = 64
+MAX_Q = 64
+
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Probability = Annotated[float, Meta(ge=0, le=1)]  # NaN fails both bounds
+
+
+class Hello(Struct, tag="hello"):
+    """Both the greeting and the heartbeat."""
+
+    tokenizer: Annotated[str, Meta(max_length=64)]  # a fingerprint
+    vocab_size: Annotated[int, Meta(ge=1, le=2**31)]
+    max_model_len: Count
+    load: Count = 0  # a drafter's sequences, apart from the receiver's
+
+
+class Goodbye(Struct, tag="goodbye"):
+    refusal: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Settings(Struct, omit_defaults=True):
+    """How the target samples a request, so that the drafter can guess alike."""
+
+    prompt_len: Count
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[Count, float] = {}
+    min_tokens: Count = 0
+    end_tokens: list[Count] = []
+    noise_key: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+
+
+class Update(Struct, omit_defaults=True):
+    """Keep your first `keep` tokens, append these, and draft until you are `ahead` past them."""
+
+    session: Count
+    round: Count
+    keep: Count
+    append: list[Count]
+    ahead: Annotated[int, Meta(ge=0, le=MAX_AHEAD)]
+    settings: Settings | None = None  # opens the session
+
+
+class Updates(Struct, tag="updates", omit_defaults=True):
+    updates: list[Update] = []
+    release: list[Count] = []
+    bottleneck: bool = False  # drafting takes longer than verifying
+
+
+class Guess(Struct, array_like=True):
+    token: Count
+    q_ids: Annotated[list[Count], Meta(max_length=MAX_Q)] = []
+    q_probs: Annotated[list[Probability], Meta(max_length=MAX_Q)] = []
+
+
+Status = Literal["drafts", "reading", "resync", "full"]
+
+
+class Reply(Struct, omit_defaults=True):
+    """All the drafter's guesses past the `start` tokens that it had been told by `round`."""
+
+    session: Count
+    round: Count
+    status: Status = "drafts"
+    start: Count = 0
+    guesses: Annotated[list[Guess], Meta(max_length=MAX_AHEAD)] = []
+
+
+class Replies(Struct, tag="replies"):
+    replies: list[Reply]
+    step_s: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # the drafter step behind these replies
+
+
+Message = Hello | Goodbye | Updates | Replies
+
+
+class MalformedError(ValueError):
+    """The bytes are no message of this protocol."""
+
+
+class VersionError(MalformedError):
+    """The sender speaks another version."""
+
+
+class _Envelope(Struct, array_like=True):
+    """The one part that no version may change."""
+
+    version: int
+    sender: Annotated[str, Meta(max_length=64)]  # new at every start
+    body: msgspec.Raw
+
+
+_ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
+_BODY = msgspec.msgpack.Decoder(Message)
+
+
+def encode(sender: str, message: Message) -> bytes:
+    return msgspec.msgpack.encode((VERSION, sender, message))
+
+
+def decode(data: bytes) -> tuple[str, Message]:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise MalformedError(f"{len(data)} bytes, and the limit is {MAX_MESSAGE_BYTES}")
+    try:
+        envelope = _ENVELOPE.decode(data)
+        if envelope.version == VERSION:
+            return envelope.sender, _BODY.decode(envelope.body)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError, OverflowError) as error:
+        raise MalformedError(str(error)) from error
+    raise VersionError(f"protocol version {envelope.version} does not match version {VERSION}")

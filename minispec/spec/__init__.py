@@ -1,0 +1,1 @@
+"""Speculation: the proposers and policies of the target, and the sessions of the drafter."""

@@ -1,0 +1,58 @@
+"""Live measurements of what rounds cost and yield."""
+
+from dataclasses import dataclass
+
+from minispec.engine.proposer import Step
+from minispec.spec.policy import Measurements
+
+CAP_STEPS = 4
+CAP_FLOOR_S = 0.06
+
+
+@dataclass
+class Average:
+    """Exponentially weighted, and the plain mean while there are few samples."""
+
+    weight: float
+    value: float = 0.0
+    samples: int = 0
+
+    def add(self, sample: float) -> None:
+        self.samples += 1
+        self.value += (sample - self.value) * max(self.weight, 1 / self.samples)
+
+
+class Meter:
+    def __init__(self, num_drafts: int) -> None:
+        self.num_drafts = num_drafts
+        self.verify_s = Average(0.2)
+        self.draft_s = Average(0.2)
+        # L starts halfway, so that one early rejection does not stop all waiting for drafts.
+        self.accepted_length = Average(0.05, value=1 + num_drafts / 2, samples=2)
+        self._last_step_s = 0.0
+
+    def observe(self, step: Step) -> None:
+        self._last_step_s = step.duration_s
+        if not step.prefill:
+            self.verify_s.add(step.duration_s)
+        if gains := [outcome.accepted + 1 for outcome in step.outcomes if outcome.drafted]:
+            self.accepted_length.add(sum(gains) / len(gains))
+
+    def measurements(self, rollback_ratio: float, batch_size: int) -> Measurements:
+        return Measurements(
+            self.verify_s.value,
+            self.draft_s.value,
+            self.accepted_length.value,
+            rollback_ratio,
+            self.num_drafts,
+            batch_size,
+        )
+
+    @property
+    def cap_s(self) -> float:
+        """The longest wait. It follows the target alone, or a slow drafter would never miss it."""
+        if (
+            not self.verify_s.samples
+        ):  # only prompts so far, each of which takes several steps' time
+            return max(CAP_FLOOR_S, self._last_step_s)
+        return max(CAP_FLOOR_S, CAP_STEPS * self.verify_s.value)

@@ -1,0 +1,101 @@
+"""The target's view of one session: what the drafter has been told, and what it has guessed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minispec.engine.request import Draft, Request
+from minispec.net.messages import Guess, Reply, Settings, Update
+
+Q_TOLERANCE = 1e-4
+
+
+class Repair(NamedTuple):
+    """Drafts asked for from scratch. The time until they arrive measures T_D."""
+
+    round: int
+    asked_s: float
+    num_drafts: int
+
+
+class Mirror:
+    def __init__(self, request: Request, session: int) -> None:
+        self.request = request
+        self.session = session
+        self.round = 0
+        self.drafts: list[Draft] = []  # guesses at what follows the committed tokens
+        self.rollback = True  # the drafter's last guesses were wrong, or it has made none
+        self.heard = False  # the drafter has replied at least once
+        self.reading = False  # it is still catching up with the context
+        self.repair: Repair | None = None  # being timed
+        self._told = 0  # how many committed tokens were sent
+        self._ahead = 0
+        self._base = len(request.tokens)  # the position of drafts[0]
+        self._newest = (0, -1)  # round and length of the newest reply
+
+    def update(self, ahead: int) -> Update | None:
+        """What is new since the last update, if anything is."""
+        tokens, ahead = self.request.tokens, max(0, min(ahead, self.request.room))
+        if self._told == len(tokens) and ahead <= self._ahead:
+            return None
+        self.round += 1
+        settings = None if self._told else describe(self.request)
+        update = Update(self.session, self.round, self._told, tokens[self._told :], ahead, settings)
+        self._told, self._ahead = len(tokens), ahead
+        return update
+
+    def advance(self) -> None:
+        """Tokens were committed: keep the guesses that follow them."""
+        self.rollback = not self.heard
+        self._align(self._base, self.drafts)
+
+    def offer(self, reply: Reply) -> bool:
+        """Take a reply in. Returns False if it is stale, a duplicate, or overtaken by events."""
+        order = (reply.round, len(reply.guesses))
+        if order <= self._newest or reply.round > self.round or reply.start > self._told:
+            return False
+        self._newest, self.heard, self.reading = order, True, reply.status == "reading"
+        return self._align(reply.start, [Draft(g.token, g.q_ids, g.q_probs) for g in reply.guesses])
+
+    def _align(self, start: int, drafts: list[Draft]) -> bool:
+        tokens = self.request.tokens
+        decided = tokens[start : start + len(drafts)]
+        fits = all(draft.token == token for draft, token in zip(drafts, decided, strict=False))
+        self.drafts = drafts[len(decided) :] if fits else []
+        self.rollback |= not fits
+        self._base = len(tokens)
+        return fits
+
+
+def describe(request: Request) -> Settings:
+    sampler, params = request.sampler, request.sampler.params
+    return Settings(
+        sampler.prompt_len,
+        params.temperature,
+        params.top_k,
+        params.top_p,
+        params.min_p,
+        params.presence_penalty,
+        params.frequency_penalty,
+        params.repetition_penalty,
+        dict(params.logit_bias or {}),
+        params.min_tokens,
+        sorted(sampler.end_tokens) if params.min_tokens else [],
+        sampler.noise_key,
+    )
+
+
+def well_formed(guesses: Sequence[Guess], vocab_size: int) -> bool:
+    """Every id is in the vocabulary, and every q is a distribution that allows its token."""
+    for guess in guesses:
+        ids, probs = guess.q_ids, guess.q_probs
+        if guess.token >= vocab_size or len(ids) != len(probs):
+            return False
+        if ids and not (
+            max(ids) < vocab_size
+            and len(set(ids)) == len(ids)
+            and abs(sum(probs) - 1) < Q_TOLERANCE
+            and guess.token in ids
+            and probs[ids.index(guess.token)] > 0
+        ):
+            return False
+    return True

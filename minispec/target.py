@@ -1,0 +1,29 @@
+"""Serve a target model, which checks a drafter's guesses and so decodes faster."""
+
+from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.flags import Parser, from_flags, run_command
+
+
+def main() -> None:
+    parser = Parser(prog="python -m minispec.target", description=__doc__)
+    for cls in (EngineConfig, SpeculativeConfig, ServerConfig):
+        parser.add_config(cls)
+    args = parser.parse_args()
+    config, server = from_flags(EngineConfig, args), from_flags(ServerConfig, args)
+    speculative = from_flags(SpeculativeConfig, args)
+
+    # These take seconds to import, which `--help` and a mistyped flag need not wait for.
+    from minispec.assemble import build_target
+    from minispec.server.lifecycle import claim_port, serve
+    from minispec.server.worker import Worker
+
+    listener = claim_port(server)
+    engine = build_target(config, speculative)
+    try:
+        serve(Worker(engine, server), listener)
+    finally:
+        engine.proposer.close()
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from minispec.engine.model.files import ModelFiles
+from minispec.engine.tokenizer import Tokenizer
+from tests.support import models
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("drafter"), noise=0.08)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(target):
+    return Tokenizer(ModelFiles(target))
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of a real model, downloaded on first use."""
+    files = ModelFiles(models.REAL)
+    for name in ("model.safetensors", "generation_config.json"):
+        files.require(name)
+    Tokenizer(files)
+    return str(files.folder)

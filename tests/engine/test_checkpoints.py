@@ -1,0 +1,172 @@
+"""Checkpoints as they are published, and as they get broken."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from minispec import LLM, CheckpointError, RequestError, SamplingParams
+from tests.support.engines import EXACT, all_logits, generate, greedy, make_engine, random_prompts
+from tests.support.models import (
+    BOS,
+    REAL,
+    make_model,
+    reference_greedy,
+    reference_logits,
+    save_model,
+)
+
+[TOKENS] = random_prompts([20])
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_tensors(folder, edit):
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    make_model().save_pretrained(tmp_path, max_shard_size="40KB")
+    shards = sorted(tmp_path.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    return shards
+
+
+def test_shards_load(sharded, target):
+    logits = all_logits(make_engine(str(sharded[0].parent)), TOKENS)
+    torch.testing.assert_close(logits, reference_logits(target, TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.unlink(), "has no"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+    ],
+)
+def test_a_bad_shard_is_named(sharded, damage, cause):
+    damage(sharded[1])
+    with pytest.raises(CheckpointError, match=cause) as error:
+        make_engine(str(sharded[1].parent))
+    assert sharded[1].name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type"),
+        ({"intermediate_size": 64}, "gate_proj.weight"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_an_unsupported_config_names_its_field(tmp_path, changes, named):
+    save_model(tmp_path, tokenizer=False)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(CheckpointError, match=named):
+        make_engine(str(tmp_path))
+
+
+def test_a_tied_head_loads_whether_or_not_it_is_stored(tmp_path):
+    folder = save_model(tmp_path, tie_word_embeddings=True)
+    without = all_logits(make_engine(folder), TOKENS)
+    embedding = "model.embed_tokens.weight"
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t[embedding].clone()}))
+    assert torch.equal(all_logits(make_engine(folder), TOKENS), without)
+
+
+def test_a_missing_untied_head_is_an_error(tmp_path):
+    folder = save_model(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(CheckpointError, match="lm_head.weight"):
+        make_engine(folder)
+
+
+def test_quantized_tensors_are_refused(tmp_path):
+    folder = save_model(tmp_path)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()}))
+    with pytest.raises(CheckpointError, match="lm_head.weight.*quantized"):
+        make_engine(folder)
+
+
+def test_pickles_and_remote_code_are_never_loaded(tmp_path):
+    folder = save_model(tmp_path)
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(tmp_path / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    edit_json(tmp_path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]})
+    make_engine(folder)
+    assert not (tmp_path / "ran").exists()
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="pickled weights are never loaded"):
+        make_engine(folder)
+
+
+def test_a_missing_folder_or_config(tmp_path):
+    with pytest.raises(CheckpointError, match="is not a folder"):
+        make_engine(str(tmp_path / "absent"))
+    with pytest.raises(CheckpointError, match="has no config.json"):
+        make_engine(str(tmp_path))
+
+
+def test_generation_config_gives_end_tokens_and_defaults(tmp_path, target):
+    expected = reference_greedy(target, TOKENS, 6)
+    folder = save_model(tmp_path)
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[1, expected[4]], top_k=1)
+    with LLM(folder, **EXACT) as llm:
+        [result] = llm.generate([TOKENS], use_tqdm=False)
+    assert result.outputs[0].token_ids == expected[: expected.index(expected[4]) + 1]
+    assert result.outputs[0].finish_reason == "stop"
+
+
+def test_a_template_file_that_writes_its_own_bos(target):
+    assert os.path.exists(f"{target}/chat_template.jinja")
+    with LLM(target, **EXACT) as llm:
+        [chat] = llm.chat([{"role": "user", "content": "Hi"}], greedy(1), use_tqdm=False)
+        [plain] = llm.generate("Hi", greedy(1), use_tqdm=False)
+    assert chat.prompt == "<s><turn>user: Hi\n<turn>assistant: "
+    assert chat.prompt_token_ids.count(BOS) == plain.prompt_token_ids.count(BOS) == 1
+
+
+def test_without_a_tokenizer_token_ids_still_work(tmp_path, target):
+    engine = make_engine(save_model(tmp_path, tokenizer=False))
+    with pytest.raises(RequestError, match="no tokenizer.json"):
+        engine.add_request("text", "Hello", SamplingParams())
+    [result] = generate(engine, [TOKENS], greedy(4))
+    assert result.outputs[0].token_ids == reference_greedy(target, TOKENS, 4)
+
+
+def test_dummy_weights_need_only_a_config(tmp_path):
+    make_model().config.save_pretrained(tmp_path)
+    first, second = (
+        all_logits(make_engine(str(tmp_path), load_format="dummy"), TOKENS) for _ in "12"
+    )
+    assert torch.equal(first, second) and first.isfinite().all() and first.std() > 0
+
+
+def test_a_cached_hub_model_works_offline(real):
+    script = (
+        "from minispec import LLM, SamplingParams;"
+        f"[result] = LLM({REAL!r}).generate('The capital of France is', "
+        "SamplingParams(temperature=0, max_tokens=1));"
+        "print(result.outputs[0].text)"
+    )
+    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.stdout == " Paris\n", done.stderr
+    assert "1/1" in done.stderr, "the progress bar"

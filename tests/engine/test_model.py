@@ -1,0 +1,98 @@
+"""The forward pass against `transformers`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from minispec.engine.model import linear
+from tests.support.engines import all_logits, generate, greedy, make_engine, random_prompts
+from tests.support.models import reference_greedy, reference_logits, save_model
+
+[TOKENS] = random_prompts([90])
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+PASSAGES = [
+    "A baker makes 36 rolls before dawn. She sells two thirds of them by nine, and gives four to "
+    "the boy who sweeps the floor. How many are left? First, two thirds of 36 is 24, so 12 remain. "
+    "Then 12 - 4 = 8. The answer is 8 rolls, which she keeps for the lunch crowd.",
+    "def merge(left, right):\n    result = []\n    while left and right:\n        if left[0] <= "
+    "right[0]:\n            result.append(left.pop(0))\n        else:\n            result.append("
+    "right.pop(0))\n    return result + left + right\n",
+    "The river rises in the hills north of the town and reaches the sea after ninety miles. In "
+    "spring, melting snow floods the meadows along its banks, and the farmers move their sheep to "
+    "higher ground. A stone bridge, built in the fourteenth century, still carries the main road.",
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "llama"},
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+        {"model_type": "llama", "tie_word_embeddings": True, "num_key_value_heads": 4},
+        {"model_type": "llama", "rope_parameters": {**LLAMA3, "rope_theta": 5e5}},
+        {"model_type": "llama", "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        {"model_type": "qwen2"},
+        {"model_type": "qwen2", "rope_parameters": {**YARN, "rope_theta": 1e6}},
+        {"model_type": "qwen3", "head_dim": 16},
+        {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "num_key_value_heads": 1},
+    ],
+    ids=str,
+)
+def test_logits_match_transformers(tmp_path, options):
+    folder = save_model(tmp_path, tokenizer=False, **options)
+    expected = reference_logits(folder, TOKENS)
+    for dtype, tolerance in (("float32", 1e-4), ("auto", 0.05), ("bfloat16", 1.0)):
+        logits = all_logits(make_engine(folder, dtype=dtype), TOKENS)
+        torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("scaling", [None, YARN, LLAMA3, {"type": "linear", "factor": 2.0}])
+def test_the_older_spelling_of_rope_settings(tmp_path, scaling):
+    folder = save_model(tmp_path, tokenizer=False)
+    before = all_logits(make_engine(folder), TOKENS)
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    path.write_text(json.dumps({**config, "rope_theta": 777.0, "rope_scaling": scaling}))
+    after = all_logits(make_engine(folder), TOKENS)
+    torch.testing.assert_close(after, reference_logits(folder, TOKENS), atol=1e-4, rtol=0)
+    assert (after - before).abs().max() > 0.1
+
+
+def test_a_real_model_in_float32(real):
+    engine = make_engine(real)
+    tokens = engine.tokenizer.encode(PASSAGES[0])
+    expected = reference_logits(real, tokens)
+    torch.testing.assert_close(all_logits(engine, tokens), expected, atol=1e-3, rtol=0)
+    [result] = generate(engine, [tokens[:20]], greedy(16))
+    assert result.outputs[0].token_ids == reference_greedy(real, tokens[:20], 16)
+
+
+@pytest.mark.skipif(not linear.has_packed_kernels(), reason="needs FBGEMM")
+@pytest.mark.parametrize(("quantization", "share"), [(None, 0.99), ("int8", 0.6)])
+def test_the_fast_paths_agree_with_transformers_on_a_real_model(real, quantization, share):
+    engine = make_engine(real, dtype="auto", quantization=quantization)
+    assert engine.runner.model.kernels.packing == (quantization or "float16")
+    agree = [
+        all_logits(engine, tokens).argmax(-1) == reference_logits(real, tokens).argmax(-1)
+        for tokens in map(engine.tokenizer.encode, PASSAGES)
+    ]
+    assert torch.cat(agree).float().mean() >= share
+
+
+def test_builds_without_packed_kernels_fall_back(target, monkeypatch, caplog):
+    monkeypatch.setattr(linear, "has_packed_kernels", lambda: False)
+    logits = all_logits(make_engine(target, dtype="auto"), TOKENS)
+    torch.testing.assert_close(logits, reference_logits(target, TOKENS), atol=1e-4, rtol=0)
+    assert "no packed float16 kernels" in caplog.text
+    with pytest.raises(ValueError, match="int8 needs"):
+        make_engine(target, quantization="int8")

@@ -1,0 +1,137 @@
+"""The drafter's state machine: whatever it went through, it guesses as a fresh model would."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minispec.config import DrafterConfig
+from minispec.net.messages import Settings, Update, Updates
+from minispec.spec.compress import choose_window
+from minispec.spec.drafter import Drafter
+from tests.support.engines import make_engine, random_prompts
+from tests.support.models import VOCAB, reference_greedy, reference_logits
+
+[PROMPT] = random_prompts([10])
+
+
+class Client:
+    """Stands in for a target with one session."""
+
+    def __init__(self, drafter, target="t", session=0):
+        self.drafter, self.target, self.session, self.round = drafter, target, session, 0
+
+    def tell(self, keep, append, ahead=3):
+        self.round += 1
+        opening = Settings(len(append)) if self.round == 1 else None
+        update = Update(self.session, self.round, keep, append, ahead, opening)
+        self.drafter.apply(self.target, Updates([update]), VOCAB)
+
+    def hear(self):
+        self.steps = 0
+        while self.drafter.step():
+            self.steps += 1
+        [reply] = self.drafter.replies()[self.target]
+        self.status = reply.status
+        return [guess.token for guess in reply.guesses]
+
+    @property
+    def request(self):
+        return self.drafter.sessions[self.target, self.session].request
+
+
+@pytest.fixture(scope="module")
+def engine(drafter):
+    return make_engine(drafter)
+
+
+@pytest.fixture
+def client(drafter):
+    return Client(Drafter(make_engine(drafter), DrafterConfig()))
+
+
+moves = st.tuples(
+    st.integers(0, 6) | st.just(0),  # committed tokens taken back
+    st.integers(0, 5),  # guesses accepted
+    st.lists(st.integers(3, 5), max_size=2),  # then other tokens
+    st.integers(1, 5),  # ahead
+    st.booleans(),  # the session loses its KV first
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(moves, min_size=1, max_size=6), st.sampled_from([16, 1024]))
+def test_reconciliation(engine, drafter, script, limit):
+    client = Client(Drafter(engine, DrafterConfig()))
+    client.drafter.limit = limit
+    client.tell(0, PROMPT)
+    committed, guesses = list(PROMPT), client.hear()
+    for back, accepted, others, ahead, evicted in script:
+        if evicted:
+            client.drafter.scheduler.remove(client.request)
+        keep = max(1, len(committed) - back)
+        committed[keep:] = guesses[:accepted] + others
+        client.tell(keep, committed[keep:], ahead)
+        guesses = client.hear()
+        head, skipped = client.drafter.sessions["t", 0].window
+        context = committed[:head] + committed[head + skipped :]
+        assert client.request.tokens == context and client.request.length <= limit
+        assert len(guesses) >= min(ahead, limit // 4)
+        expected = reference_logits(drafter, context + guesses)[len(context) - 1 : -1].argmax(-1)
+        assert guesses == expected.tolist()
+        assert engine.pool.num_blocks - engine.pool.num_free == -(
+            -client.request.table.computed // 4
+        )
+    client.drafter.apply("t", Updates(release=[0]), VOCAB)
+    assert engine.pool.usage == 0 and not client.drafter.sessions
+
+
+def test_right_guesses_are_kept_and_wrong_ones_lose_their_kv(client):
+    client.tell(0, PROMPT, 7)
+    guesses = client.hear()
+    assert (client.request.table.computed, client.drafter.busy) == (16, False)
+    client.tell(10, guesses[:4], 4)
+    assert client.hear()[:3] == guesses[4:] and client.steps == 1
+    client.tell(14, [guesses[4], (guesses[5] + 1) % VOCAB])
+    assert (client.request.table.computed, len(client.request.table.blocks)) == (15, 4)
+
+
+def test_only_the_latest_waiting_update_is_drafted_for(client, drafter):
+    client.tell(0, PROMPT)
+    client.tell(10, [7])
+    client.tell(11, [8])
+    assert client.hear() == reference_greedy(drafter, [*PROMPT, 7, 8], 3)
+    assert client.steps == 3
+
+
+def test_a_stale_update_is_dropped_and_a_gap_asks_for_a_resync(client):
+    client.tell(0, PROMPT)
+    client.tell(10, [7])
+    client.drafter.apply("t", Updates([Update(0, 2, 10, [9], 3)]), VOCAB)
+    assert client.request.tokens[-1] == 7 and client.drafter.counts["stale"] == 1
+    client.tell(12, [8])
+    assert (client.hear(), client.status, client.drafter.sessions) == ([], "resync", {})
+
+
+def test_a_full_drafter_says_so(drafter):
+    shared = Drafter(make_engine(drafter, max_num_seqs=1), DrafterConfig())
+    first, second = Client(shared, "a"), Client(shared, "b")
+    for client in (first, second):
+        client.tell(0, PROMPT)
+        client.hear()
+    assert (first.status, second.status) == ("drafts", "full")
+
+
+@pytest.mark.parametrize(
+    ("length", "ratio", "limit", "head", "tail"),
+    [
+        (1, 0.1, 9999, 1, 0),
+        (256, 0.001, 9999, 256, 0),
+        (1000, 0.001, 9999, 128, 128),
+        (4000, 0.1, 9999, 200, 200),
+        (4000, 1.0, 9999, 4000, 0),
+        (4000, 1.0, 101, 50, 51),
+    ],
+)
+def test_compression_keeps_both_ends(length, ratio, limit, head, tail):
+    kept = choose_window(length, ratio, limit).apply(list(range(length)))
+    assert kept == [*range(head), *range(length - tail, length)]

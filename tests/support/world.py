@@ -1,0 +1,170 @@
+"""Real target and drafter engines on a fake clock, joined by a network that can misbehave."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from minispec.config import DrafterConfig, SpeculativeConfig
+from minispec.spec.remote import RemoteProposer
+from minispec.spec.service import DraftService
+from tests.support.engines import make_engine
+
+TARGET = b"target"
+TICK_S = 0.05
+
+
+@dataclass
+class Network:
+    latency_s: float = 0.0005
+    jitter_s: float = 0.0  # reorders
+    drop: float = 0.0
+    duplicate: float = 0.0
+    corrupt: float = 0.0
+    full: float = 0.0
+
+
+class Wire:
+    """One end's `Transport`."""
+
+    def __init__(self, world, name, clock):
+        self.world, self.name, self.clock = world, name, clock
+        self.routes = () if name == TARGET else (TARGET,)
+        self.counts = Counter()
+        self.inbox = []  # a heap of (time, order, sender, frame)
+        self.sent = []
+        world.wires[name] = self
+
+    def send(self, route, frame):
+        world, network, rng = self.world, self.world.network, self.world.rng
+        self.sent.append(frame)
+        if route not in world.wires:
+            return "unreachable" if self.name == TARGET else "full"
+        if rng.random() < network.full:
+            return "full"
+        for _ in range((rng.random() >= network.drop) + (rng.random() < network.duplicate)):
+            data = bytearray(frame)
+            if rng.random() < network.corrupt:
+                data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+                del data[rng.randrange(5 * len(data)) :]
+            due = self.clock() + network.latency_s + network.jitter_s * rng.random()
+            heapq.heappush(world.wires[route].inbox, (due, next(world.order), self.name, data))
+        return "sent"
+
+    def due(self):
+        return self.inbox[0][0] if self.inbox else float("inf")
+
+    def poll(self, timeout_s):
+        if timeout_s:
+            self.world.advance(timeout_s, until_mail=True)
+        frames = []
+        while self.due() <= self.world.now:
+            *_, sender, data = heapq.heappop(self.inbox)
+            frames.append((sender, bytes(data)))
+        return frames
+
+    def redial(self, route):
+        pass
+
+    def close(self):
+        self.world.wires.pop(self.name, None)
+
+
+class Node:
+    """A drafter server. Its steps run at once, and it is then busy for as long as they cost."""
+
+    def __init__(self, world, model, step_s, config, **options):
+        self.world, self.step_s = world, step_s
+        self.busy_until = self.frozen_until = self.idle_until = world.now
+        self.steps = []  # (for sessions?, tokens)
+        self.engine = make_engine(model, clock=self.clock, **options)
+        compute = self.engine.compute
+
+        def timed(work, counts):
+            self.busy_until = self.clock() + self.step_s
+            self.steps.append((work[0].request.drafting, sum(w.end - w.start for w in work)))
+            return compute(work, counts)
+
+        self.engine.compute = timed
+        name = f"drafter-{next(world.order)}"
+        self.wire = Wire(world, name.encode(), self.clock)
+        self.service = DraftService(self.engine, config, self.wire)
+        self.service.link.id = name
+        self.drafter = self.service.drafter
+        self.drafter.generator.manual_seed(world.rng.randrange(2**32))
+
+    def clock(self):
+        return max(self.world.now, self.busy_until)
+
+    def due(self):
+        wanted = self.world.now if self.service.busy else min(self.wire.due(), self.idle_until)
+        return max(wanted, self.busy_until, self.frozen_until)
+
+    def act(self):
+        self.busy_until = self.world.now + 1e-5
+        self.service.step()
+        self.idle_until = self.world.now + TICK_S
+
+
+class World:
+    def __init__(self, target, seed=0, step_s=0.1, speculative=None, **options):
+        self.now = 0.0
+        self.rng = random.Random(seed)
+        self.order = itertools.count()
+        self.network = Network()
+        self.wires = {}
+        self.nodes = []
+        self.step_s = step_s
+        self._target = (target, speculative or {}, options)
+        self.start_target()
+
+    def start_target(self):
+        model, speculative, options = self._target
+        self.wire = Wire(self, TARGET, lambda: self.now)
+        config = SpeculativeConfig(listen="ipc://simulated", **speculative)
+        self.proposer = RemoteProposer(config, self.wire, threaded=False)
+        self.engine = make_engine(model, self.proposer, clock=lambda: self.now, **options)
+        self.engine.generator.manual_seed(self.rng.randrange(2**32))
+        self.proposer.link.id = f"target-{next(self.order)}"
+        forward = self.engine.runner.forward
+
+        def timed(batch):
+            self.sleep(self.step_s(len(batch.tokens)) if callable(self.step_s) else self.step_s)
+            return forward(batch)
+
+        self.engine.runner.forward = timed
+
+    def add_drafter(self, model, step_s=0.01, config=None, connect=True, **options):
+        self.nodes.append(node := Node(self, model, step_s, config or DrafterConfig(), **options))
+        if connect:
+            self.idle(0.3)
+        return node
+
+    def kill(self, node):
+        self.nodes.remove(node)
+        node.wire.close()
+
+    def advance(self, seconds, until_mail=False):
+        """Let the drafters run."""
+        end = self.now + max(seconds, 1e-6)
+        while True:
+            limit = min(end, self.wire.due()) if until_mail else end
+            node = min(self.nodes, key=Node.due, default=None)
+            if node is None or node.due() > limit:
+                self.now = max(self.now, limit)
+                return
+            self.now = max(self.now, node.due())
+            node.act()
+
+    def sleep(self, seconds):
+        """The target's engine is occupied, while its link goes on as a thread would."""
+        end = self.now + seconds
+        while self.now < end:
+            self.proposer.link._pump(end - self.now)
+
+    def idle(self, seconds):
+        end = self.now + seconds
+        while self.now < end:
+            self.sleep(min(0.25, end - self.now))
+            self.engine.step()

@@ -1,6 +1,7 @@
 """Wires engines, proposers and sockets together as the settings ask."""
 
 import dataclasses
+from collections.abc import Callable
 
 from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
@@ -25,7 +26,7 @@ def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine
         ours, theirs = split_cores()
         config = dataclasses.replace(config, threads=ours)
         speculative = dataclasses.replace(speculative, threads=speculative.threads or theirs)
-    proposer = _build_proposer(config, speculative)
+    proposer = build_proposer(config, speculative)
     try:
         engine = Engine(config)
         engine.use(proposer)
@@ -45,7 +46,11 @@ def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
     return service
 
 
-def _build_proposer(config: EngineConfig, speculative: SpeculativeConfig) -> Proposer:
+def build_proposer(
+    config: EngineConfig,
+    speculative: SpeculativeConfig,
+    load: Callable[[EngineConfig], Engine] = Engine,
+) -> Proposer:
     if speculative.method is None:
         return Proposer()
     if not speculative.model:
@@ -54,4 +59,4 @@ def _build_proposer(config: EngineConfig, speculative: SpeculativeConfig) -> Pro
         return RemoteProposer(speculative, listener)
     if speculative.method == "remote":
         return OwnedProposer(speculative, speculative.drafter(config))
-    return LocalProposer(speculative, Engine(speculative.drafter(config)))
+    return LocalProposer(speculative, load(speculative.drafter(config)))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -18,9 +19,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
-    def add_config(self, cls: type[Config], **defaults: Any) -> None:
+    def add_config(self, cls: type[Config], without: Sequence[str] = (), **defaults: Any) -> None:
         group = self.add_argument_group((cls.__doc__ or "").rstrip("."))
         for field, flag in _flags(cls):
+            if field.name in without:
+                continue
             kind, default = kinds(field)[0], defaults.get(field.name, field.default)
             text, choices = field.metadata["help"], field.metadata.get("choices")
             options: dict[str, Any] = {"default": default}
@@ -39,7 +42,9 @@ class Parser(argparse.ArgumentParser):
 
 def from_flags(cls: type[C], args: argparse.Namespace) -> C:
     try:
-        return cls(**{field.name: getattr(args, flag) for field, flag in _flags(cls)})
+        return cls(
+            **{field.name: getattr(args, flag, field.default) for field, flag in _flags(cls)}
+        )
     except MinispecError as error:
         name, _, rest = str(error).partition(" must ")
         spelled = {field.name: f"--{flag}" for field, flag in _flags(cls)}
@@ -65,6 +70,8 @@ def run_command(main: Callable[[], None]) -> None:
         main()
     except MinispecError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # as in `… | head`
+        os._exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -59,8 +59,8 @@ class Engine:
         for request in self._completions:
             self.proposer.release(request)
         self.proposer.close()
-        self.proposer = proposer
         proposer.attach(self)
+        self.proposer = proposer
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None

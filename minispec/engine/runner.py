@@ -74,7 +74,9 @@ class Runner:
         """Fill in the batch's KV, and return its logits [logit rows, vocabulary]."""
         tokens, positions = torch.tensor([batch.tokens, batch.positions()], device=self.device)
         rows = torch.tensor(batch.logit_rows, dtype=torch.long, device=self.device)
-        return self.model(tokens, positions, rows, self.attention.prepare(batch))
+        # Asking packed weights for a `__torch_function__` throws a C++ exception in every call.
+        with torch._C.DisableTorchFunction():
+            return self.model(tokens, positions, rows, self.attention.prepare(batch))
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

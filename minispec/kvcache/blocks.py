@@ -9,15 +9,18 @@ HEADROOM_BLOCKS = 32
 class BlockPool:
     """Hands out block numbers. A block is owned, cached (unowned but findable by hash) or empty.
 
-    It keeps a sequence's blocks next to each other where it can, because attention on a CPU reads
+    With `runs`, it keeps a sequence's blocks next to each other, because attention on a CPU reads
     a run of neighbours in place. Low numbers go first, so memory is touched only as load grows.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, num_blocks: int, block_size: int, prefix_caching: bool = True, runs: bool = True
+    ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.prefix_caching = prefix_caching
         self.num_free = num_blocks  # cached or empty
+        self._headroom = min(HEADROOM_BLOCKS, num_blocks // 64) if runs else 0
         self.owners = [0] * num_blocks
         self._empty = bytearray(b"\1" * num_blocks + b"\0")  # the last entry ends every run
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -75,10 +78,11 @@ class BlockPool:
 
     def _place(self, count: int) -> int:
         """Where to start a run, leaving room for it and for the run before it to grow."""
-        headroom = min(HEADROOM_BLOCKS, self.num_blocks // 32)
+        headroom = self._headroom
         while (start := self._empty.find(b"\1" * (count + 2 * headroom))) < 0:
             empty = self.num_free - len(self._cached)
-            if self._cached and empty < count + self.num_blocks // 8:
+            # Up to half of the pool may lie empty for the sake of long runs.
+            if self._cached and empty < count + (self.num_blocks // 2 if headroom else 0):
                 self._evict(count + headroom)
             elif headroom:
                 headroom //= 2

@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from minispec.config import ServerConfig
 from minispec.errors import ConfigError, MinispecError
@@ -36,21 +37,21 @@ def claim_port(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def serve(worker: Worker, listener: socket.socket) -> None:
+def serve(worker: Worker, listener: socket.socket, app: FastAPI | None = None) -> None:
     try:
         listener.listen(2048)
     except OSError as error:
         raise ConfigError(f"cannot serve at port {worker.config.port}: {error}") from error
-    _Server(worker).run([listener])
+    _Server(worker, app or create_app(worker, worker.config)).run([listener])
     if worker.died:
         raise MinispecError("the engine has died; the traceback above has the cause")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, app: FastAPI) -> None:
         self.worker = worker
         config = uvicorn.Config(
-            create_app(worker, worker.config),
+            app,
             log_config=None,
             log_level="warning",
             access_log=False,

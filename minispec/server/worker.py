@@ -34,7 +34,7 @@ class Worker:
         self.max_model_len = engine.max_model_len
         self.vocab_size = engine.vocab_size
         self.sampling_defaults: Mapping[str, Any] = engine.defaults.sampling
-        self.monitor = Monitor(engine, service.status if service else engine.proposer.status)
+        self.monitor = Monitor(engine, lambda: (service or engine.proposer).status())
         self.died = False
         self.ended = threading.Event()
         self._stopping = False

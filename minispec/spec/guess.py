@@ -10,6 +10,7 @@ from minispec.engine.sampling import draw, fresh_noise, probabilities, shared_no
 from minispec.spec.session import Session
 
 Q_SIZE = 16  # on real models, acceptance with the top 16 equals that with the whole distribution
+CANDIDATES = 256  # a seeded draw sends no q, so it can afford more
 
 
 def guess(
@@ -23,7 +24,7 @@ def guess(
         request.sampler.adjust(row, request.tokens, request.drafts)
     if all(session.request.sampler.params.greedy for session in sessions):
         return [Draft(token) for token in logits.argmax(-1).tolist()]
-    values, ids = to_host(logits.topk(min(Q_SIZE, logits.shape[-1])))
+    values, ids = to_host(logits.topk(min(CANDIDATES, logits.shape[-1])))
     rows = zip(sessions, values.split(1), ids.long().split(1), strict=True)
     return [_draw(*row, generator) for row in rows]
 
@@ -34,10 +35,11 @@ def _draw(
     sampler = session.request.sampler
     if sampler.params.greedy:
         return Draft(int(ids[0, 0]))
-    q = probabilities(logits, sampler.params)
     if sampler.noise_key is not None:
+        q = probabilities(logits, sampler.params)
         position = session.request.length + session.window.skipped
         return Draft(int(ids[0, draw(q, shared_noise([sampler.noise_key], [position], ids))]))
+    q, ids = probabilities(logits[:, :Q_SIZE], sampler.params), ids[:, :Q_SIZE]
     # float32 values cross the wire unchanged, so the target sees exactly the q that is drawn from.
     token = int(ids[0, draw(q, fresh_noise(q, generator))])
     return Draft(token, ids[q > 0].tolist(), q[q > 0].tolist())

@@ -56,8 +56,9 @@ class RemoteProposer(Proposer):
         self.plan, self._waited_s = Plan("plain", 0), 0.0
         if not placed:
             return
-        ratio = sum(mirror.rollback for _, mirror in placed) / len(placed)
-        self.measured = self.meter.measurements(ratio, len(placed))
+        rollbacks = sum(mirror.rollback for _, mirror in placed)
+        self.roster.counts.update(requests=len(placed), rollbacks=rollbacks)
+        self.measured = self.meter.measurements(rollbacks / len(placed), len(placed))
         self.plan = plan = self.policy.plan(self.measured)
         for seat, mirror in placed:
             # Past this round's proposal come a guess at the bonus token and the next proposal.

@@ -77,8 +77,8 @@ TestAccounting.settings = settings(max_examples=150, stateful_step_count=30)
 
 
 def test_sequences_that_grow_in_turn_stay_contiguous_once_the_cache_is_full():
-    pool = BlockPool(1024, 16)
-    for generation in range(30):
+    pool = BlockPool(2048, 16)
+    for generation in range(100):
         tables = [BlockTable(pool) for _ in range(4)]
         for length in range(100, 400, 16):
             for table in tables:
@@ -88,4 +88,4 @@ def test_sequences_that_grow_in_turn_stay_contiguous_once_the_cache_is_full():
             table.computed = 388
             table.publish([generation * 4 + index] * 388)
             table.rollback(0)
-    assert len(pool._cached) > 400
+    assert len(pool._cached) > 800

@@ -9,6 +9,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -80,7 +81,7 @@ def has_packed_kernels() -> bool:
 def _pack_float16(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
     """16-bit weights with float32 arithmetic."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    run = torch.ops.quantized.linear_dynamic_fp16.default
+    run = _unwrapped(torch.ops.quantized.linear_dynamic_fp16.default)
     return lambda x: run(x, packed)
 
 
@@ -91,5 +92,11 @@ def _pack_int8(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
     with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
         quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(quantized, bias)
-    run = torch.ops.quantized.linear_dynamic.default
+    run = _unwrapped(torch.ops.quantized.linear_dynamic.default)
     return lambda x: run(x, packed, True)  # 7-bit activations: AVX2's 16-bit sums would saturate
+
+
+def _unwrapped(operator: Any) -> Callable[..., torch.Tensor]:
+    """The C++ entry point. Its Python wrapper searches the packed weights for tracing stand-ins."""
+    entry: Callable[..., torch.Tensor] = getattr(operator, "_op", operator)
+    return entry

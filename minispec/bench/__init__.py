@@ -1,0 +1,1 @@
+"""Benchmarks, traces and predictions: `python -m minispec.bench`."""

@@ -1,0 +1,120 @@
+"""Writes a benchmark's rows as `results.json` and as a table."""
+
+import datetime
+import importlib.metadata
+import itertools
+import json
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from minispec.errors import ConfigError
+
+VERSION = 1
+
+Row = dict[str, Any]
+
+
+def record(progress: Iterable[list[Row]], folder: Path, settings: dict[str, Any]) -> list[Row]:
+    """Save the rows each time that they grow, so that an interrupted run keeps what it finished."""
+    path, rows = folder / "results.json", []
+    head = {"version": VERSION, "settings": settings, "environment": environment()}
+    try:
+        for rows in progress:
+            (partial := path.with_suffix(".part")).write_text(
+                json.dumps({**head, "runs": rows}, indent=1)
+            )
+            partial.replace(path)
+    finally:
+        if rows:
+            print(table(rows), f"\nSaved in {path}", sep="\n")
+    return rows
+
+
+def prepare_folder(name: str) -> Path:
+    """Earlier results in it move to a numbered subfolder."""
+    folder = Path(name).resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        patterns = (
+            "results.json",
+            "trace-*.jsonl",
+            "timeline-*.png",
+            "throughput.png",
+            "latency.png",
+        )
+        if earlier := [path for pattern in patterns for path in folder.glob(pattern)]:
+            names = (folder / f"earlier-{number}" for number in itertools.count(1))
+            (archive := next(name for name in names if not name.exists())).mkdir()
+            for path in earlier:
+                path.rename(archive / path.name)
+            print(f"Moved the earlier results to {archive}", file=sys.stderr)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {name}: {error.strerror}") from None
+    return folder
+
+
+def environment() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    cpu = dict(re.findall(r"^(model name|cpu family|model|cpu MHz)\s*: (.*)$", cpuinfo, re.M))
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    return {
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "versions": {name: installed.get(name) for name in ("minispec", "torch", "transformers")}
+        | {"python": platform.python_version()},
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": cpu or {"model name": platform.processor()},
+        "cores": psutil.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
+    }
+
+
+def _spread(row: Row) -> str:
+    values = row["decode_tokens_per_s_repeats"]
+    return f"{min(values):.2f}–{max(values):.2f}"
+
+
+def _seconds(row: Row, name: str, *percentiles: str) -> str | None:
+    return " / ".join(f"{row[name][p]:.3g}" for p in percentiles) if row[name] else None
+
+
+COLUMNS: dict[str, Callable[[Row], Any]] = {
+    "method": lambda row: row["method"],
+    "concurrency": lambda row: row["concurrency"],
+    "devices": lambda row: "+".join(map(str, row["devices"].values())) or None,
+    "output tok/s": lambda row: row["output_tokens_per_s"],
+    "decode tok/s": lambda row: row["decode_tokens_per_s"],
+    "range": _spread,
+    "× plain (output)": lambda row: row["output_speedup"],
+    "× plain (decode)": lambda row: row["decode_speedup"],
+    "first token s": lambda row: _seconds(row, "time_to_first_token_s", "p50"),
+    "s/token p50 / p99": lambda row: _seconds(row, "time_per_token_s", "p50", "p99"),
+    "accepted length": lambda row: row["accepted_length"],
+    "rollbacks": lambda row: row["rollback_ratio"],
+    "drafter tok/s": lambda row: row["drafter_tokens_per_s"] or None,
+    "drafter request s p50 / max": lambda row: _seconds(row, "drafter_request_s", "p50", "max"),
+    "benefit": lambda row: row.get("benefit"),
+    "same text": lambda row: (
+        row["same_as_plain"] is not None and f"{row['same_as_plain']:.0%}" or None
+    ),
+}
+
+
+def table(rows: Sequence[Row], columns: dict[str, Callable[[Row], Any]] = COLUMNS) -> str:
+    """Markdown, without the columns that are empty throughout."""
+    lines: list[list[str]] = [[] for _ in range(len(rows) + 2)]
+    for title, read in columns.items():
+        values = [read(row) for row in rows]
+        if any(value is not None for value in values):
+            cells = [
+                f"{v:.2f}" if isinstance(v, float) else "" if v is None else str(v) for v in values
+            ]
+            width = max(map(len, (title, *cells)))
+            for line, cell in zip(lines, (title, "-" * width, *cells), strict=True):
+                line.append(cell.ljust(width))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,124 @@
+"""A target and a drafter on pinned cores, and the contenders that can be made of them."""
+
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from minispec.bench.client import Endpoint
+from minispec.bench.processes import Server, usable_cores
+from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.errors import MinispecError
+from minispec.flags import to_flags
+
+
+@dataclass
+class Contender:
+    """Something to measure. `prepare` runs before each of its turns, and `finish` after."""
+
+    name: str
+    endpoint: Endpoint
+    devices: dict[str, int] = field(default_factory=dict)  # cores or GPUs, by role
+    prepare: Callable[[], object] = lambda: None
+    finish: Callable[[], dict[str, Any]] = dict  # returns counts, which add up over turns
+    users: tuple[Endpoint, float] | None = None  # the drafter's own, and their requests a second
+
+
+class Rig(contextlib.ExitStack):
+    """Servers start when a contender first needs them, and stop with the `with` block."""
+
+    def __init__(self, config: EngineConfig, speculative: SpeculativeConfig, folder: Path) -> None:
+        super().__init__()
+        self.config = config
+        self.speculative = speculative
+        self.folder = folder
+        self.threads = config.threads or 1
+        self.draft_threads = speculative.threads or self.threads
+        cores = usable_cores()
+        enough = len(cores) >= self.threads + self.draft_threads
+        self.target_cores = cores[: self.threads] if len(cores) >= self.threads else []
+        self.draft_cores = cores[self.threads :][: self.draft_threads] if enough else []
+        self._sockets = self.enter_context(tempfile.TemporaryDirectory(prefix="minispec-"))
+        self._target: Server | None = None
+        self._drafters: dict[tuple[str, ...], tuple[Server, str]] = {}
+        self._servers: list[Server] = []
+
+    def start(self, name: str, command: Sequence[str], cores: Sequence[int]) -> Server:
+        server = Server(command, self.folder / f"{name}.log", cores)
+        self.callback(server.close)
+        self._servers.append(server)
+        return server
+
+    def wait_until_healthy(self) -> None:
+        for server in self._servers:
+            server.wait_until_healthy()
+
+    @property
+    def target(self) -> Server:
+        if not self._target:
+            command = [sys.executable, "-m", "minispec.bench.server", *to_flags(self.config)]
+            self._target = self.start("target", command, self.target_cores)
+        return self._target
+
+    def drafter(self, *flags: str) -> tuple[Server, str]:
+        """A drafter with these extra flags, and the address at which it looks for its target."""
+        if flags not in self._drafters:
+            name = f"drafter-{len(self._drafters) + 1}"
+            address = f"ipc://{self._sockets}/{name}"
+            config = to_flags(self.speculative.drafter(self.config))
+            command = [
+                sys.executable,
+                "-m",
+                "minispec.draft",
+                *config,
+                f"--target={address}",
+                *flags,
+            ]
+            self._drafters[flags] = self.start(name, command, self.draft_cores), address
+        return self._drafters[flags]
+
+    def contender(
+        self,
+        method: str,
+        name: str | None = None,
+        all_cores: bool = False,
+        user_rate: float | None = None,
+        drafter_flags: Sequence[str] = (),
+        **switch: Any,
+    ) -> Contender:
+        """`method` is plain, standalone or a policy. `all_cores` adds the drafter's cores."""
+        target, name = self.target, name or method
+        threads = self.threads + (self.draft_threads if all_cores else 0)
+        cores = self.target_cores + (self.draft_cores if all_cores else [])
+        contender = Contender(name, Endpoint(target.url), {"target": threads})
+        settings = dataclasses.asdict(self.speculative)
+        settings["trace"] = str(self.folder / f"trace-{name.replace(' ', '-')}.jsonl")
+        remote = method not in ("plain", "standalone")
+        if remote:
+            drafter, address = self.drafter(*drafter_flags)
+            settings |= {"method": "remote", "policy": method, "listen": address}
+            settings |= {"model": None, "quantization": None}
+            contender.devices["drafter"] = self.draft_threads
+            contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None
+        elif method == "plain":
+            settings = {}
+
+        def prepare() -> None:
+            body = {"speculative": settings, "threads": threads, **switch}
+            if (response := target.http.post("/bench/switch", json=body)).is_error:
+                raise MinispecError(f"{name}: {response.json()['error']['message']}")
+            target.pin(cores)
+            if remote:
+                target.wait_until_healthy(drafters=1)
+
+        def finish() -> dict[str, Any]:
+            modes = target.counters("minispec:rounds_total", "mode")
+            events = target.counters("minispec:events_total", "event")
+            return {f"mode/{mode}": count for mode, count in modes.items()} | events
+
+        contender.prepare, contender.finish = prepare, finish
+        return contender

@@ -1,0 +1,128 @@
+"""`bench run`: from flags to servers, turns, a table and plots."""
+
+import argparse
+import dataclasses
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minispec.bench import report
+from minispec.bench.client import Body, Endpoint
+from minispec.bench.measure import measure
+from minispec.bench.rig import Contender, Rig
+from minispec.bench.workloads import Workload
+from minispec.config import Config, EngineConfig, SpeculativeConfig
+from minispec.errors import ConfigError
+from minispec.flags import Parser, from_flags
+from minispec.options import option
+from minispec.spec.policy import POLICIES
+
+LOCAL_METHODS = ("plain", "standalone")
+METHODS = (*LOCAL_METHODS, *POLICIES)
+SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
+
+
+@dataclass(frozen=True)
+class RunConfig(Config):
+    """How to measure."""
+
+    methods: str = option("plain,hybrid", f"a comma-separated list of {', '.join(METHODS)}")
+    concurrency: str | None = option(
+        None, "a comma-separated list of numbers of clients (default: 1, or no cap with a rate)"
+    )
+    request_rate: float | None = option(None, "Poisson arrivals, in requests a second", gt=0)
+    repeats: int = option(1, "runs of each method; speeds are their median", ge=1)
+    equal_hardware: bool = option(False, "methods without a remote drafter get its cores too")
+    drafter_request_rate: float | None = option(
+        None, "16-token requests a second from the drafter's own users", gt=0
+    )
+    url: str | None = option(None, "measure this OpenAI-compatible server, and start none")
+    api_key: str | None = option(None, "for --url")
+    output: str = option("bench-results", "the folder for results, plots, traces and logs")
+
+
+def benchmark_parser(parser: Parser | None = None, **options: Any) -> Parser:
+    parser = parser or Parser(**options)
+    parser.add_config(RunConfig)
+    parser.add_config(Workload)
+    parser.add_config(EngineConfig, threads=1)
+    parser.add_config(SpeculativeConfig, without=SET_BY_THE_BENCH)
+    return parser
+
+
+class Benchmark:
+    """Checks every flag and reads the prompts before any server starts."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.config = config = from_flags(RunConfig, args)
+        self.workload = from_flags(Workload, args)
+        self.engine = from_flags(EngineConfig, args)
+        self.speculative = from_flags(SpeculativeConfig, args)
+        self.methods = list(dict.fromkeys(name.strip() for name in config.methods.split(",")))
+        for method in () if config.url else self.methods:
+            if method not in METHODS:
+                raise ConfigError(f"--methods: {method!r} is not one of {', '.join(METHODS)}")
+            if method != "plain" and not self.speculative.model:
+                raise ConfigError(f"the method {method} needs --draft-model")
+        self.concurrencies: list[int | None] = [None if config.request_rate else 1]
+        if config.concurrency:
+            levels = [level.strip() for level in config.concurrency.split(",")]
+            if not all(level.isdecimal() and int(level) for level in levels):
+                raise ConfigError(
+                    f"--concurrency takes numbers like 1,4, not {config.concurrency!r}"
+                )
+            self.concurrencies = list(dict.fromkeys(map(int, levels)))
+        self.bodies = self._bodies()
+        self.folder = report.prepare_folder(config.output)
+
+    def rig(self) -> Rig:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
+        return Rig(self.engine, self.speculative, self.folder)
+
+    def contenders(self, rig: Rig) -> list[Contender]:
+        config = self.config
+        if config.url:
+            return [
+                Contender("url", Endpoint(config.url, {"model": self.engine.model}, config.api_key))
+            ]
+        return [
+            rig.contender(
+                method,
+                all_cores=config.equal_hardware and method in LOCAL_METHODS,
+                user_rate=config.drafter_request_rate,
+            )
+            for method in self.methods
+        ]
+
+    def run(self, rig: Rig, contenders: Sequence[Contender]) -> list[report.Row]:
+        print(f"Starting the servers; their logs are in {self.folder}", file=sys.stderr)
+        rig.wait_until_healthy()
+        settings = {
+            "run": dataclasses.asdict(self.config) | {"api_key": None},
+            "workload": dataclasses.asdict(self.workload),
+            "engine": dataclasses.asdict(self.engine),
+            "speculative": dataclasses.asdict(self.speculative),
+        }
+        return report.record(self._progress(contenders), self.folder, settings)
+
+    def _progress(self, contenders: Sequence[Contender]) -> Iterator[list[report.Row]]:
+        config, workload = self.config, self.workload
+        levels, rate = self.concurrencies, config.request_rate
+        for rows in measure(contenders, self.bodies, levels, config.repeats, rate, workload.seed):
+            for row in rows:
+                if workload.temperature:
+                    row["same_as_plain"] = None
+            yield rows
+
+    def _bodies(self) -> list[Body]:
+        self.workload.conversations()  # a broken file is reported before the slow imports
+        if self.config.url and not self.workload.needs_tokenizer:
+            return self.workload.bodies(None)
+        from minispec.engine.model.architecture import read_architecture
+        from minispec.engine.model.files import ModelFiles
+        from minispec.engine.tokenizer import Tokenizer
+
+        files = ModelFiles(self.engine.model)
+        return self.workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)

@@ -1,0 +1,108 @@
+"""Turns a data set into the bodies of the requests to send."""
+
+import itertools
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from minispec.bench.datasets import Messages, Row, read_rows
+from minispec.config import Config
+from minispec.errors import ConfigError
+from minispec.options import option
+
+if TYPE_CHECKING:
+    from minispec.engine.tokenizer import Tokenizer
+
+BUILT_IN = (
+    "A ferry carries 48 cars a trip and makes 7 trips a day. On Monday a quarter of the places "
+    "stayed empty. How many cars did it carry? Work it out step by step.",
+    "Write a Python function that returns the n most common words of a text, with a docstring.",
+    "Mira saves 15 dollars a week for 12 weeks, then buys 3 books at 14 dollars each. How much "
+    "money does she have left?",
+    "Explain to a ten-year-old why the moon seems to change its shape.",
+    "Write a short, polite email that asks a colleague to move a meeting from Tuesday to Thursday.",
+    "What is the difference between a process and a thread?",
+    "Give me a simple recipe for vegetable soup.",
+    "A tank holds 600 litres. One pipe fills it at 25 litres a minute while another drains 10 "
+    "litres a minute. How long does the empty tank take to fill?",
+)
+RANDOM_INPUT_LEN = 128
+
+
+@dataclass(frozen=True)
+class Workload(Config):
+    """What to ask."""
+
+    dataset: str = option("builtin", "a prompt file, builtin, or random for random tokens")
+    num_prompts: int = option(8, "requests in each run; a short file is gone through again", ge=1)
+    skip_prompts: int = option(0, "start this far into the file", ge=0)
+    few_shot: int = option(0, "put this many solved rows, the file's last, before each", ge=0)
+    input_len: int | None = option(None, "cut or pad every prompt to this many tokens", ge=2)
+    max_tokens: int = option(128, "most tokens in an answer", ge=1)
+    ignore_eos: bool = option(False, "make every answer --max-tokens long")
+    temperature: float = option(0.0, "0 is greedy", ge=0)
+    seed: int = option(0, "for random tokens and arrival times")
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return self.dataset == "random" or self.input_len is not None
+
+    def conversations(self) -> list[Messages]:
+        if self.dataset == "random":
+            return []
+        rows = [Row(t) for t in BUILT_IN] if self.dataset == "builtin" else read_rows(self.dataset)
+        rows = [row for row in rows if row.prompt]
+        solved = [row for row in rows if row.answer][::-1][: self.few_shot]
+        rows = [row for row in rows if row not in solved][self.skip_prompts :]
+        if len(solved) < self.few_shot or not rows:
+            raise ConfigError(
+                f"{self.dataset} has too few rows for --skip-prompts {self.skip_prompts} and "
+                f"--few-shot {self.few_shot}, which takes rows that have an answer"
+            )
+        shots = [
+            message
+            for row in solved
+            for message in (*_messages(row), {"role": "assistant", "content": row.answer or ""})
+        ]
+        chosen = itertools.islice(itertools.cycle(rows), self.num_prompts)
+        return [shots + _messages(row) for row in chosen]
+
+    def bodies(self, tokenizer: "Tokenizer | None", vocab_size: int = 0) -> list[dict[str, Any]]:
+        """With a tokenizer, prompts go as token ids, so that every server reads the very same."""
+        settings: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        if self.ignore_eos:
+            settings["ignore_eos"] = True
+        if tokenizer is None:
+            return [{"messages": messages, **settings} for messages in self.conversations()]
+        rng = random.Random(self.seed)
+        if self.dataset == "random":
+            length = self.input_len or RANDOM_INPUT_LEN
+            prompts = [rng.choices(range(vocab_size), k=length) for _ in range(self.num_prompts)]
+        else:
+            prompts = [_encode(tokenizer, messages) for messages in self.conversations()]
+        if self.input_len:
+            prompts = [_fit(prompts, index, self.input_len) for index in range(len(prompts))]
+        return [{"prompt": prompt, **settings} for prompt in prompts]
+
+
+def _messages(row: Row) -> Messages:
+    return (
+        [{"role": "user", "content": row.prompt}]
+        if isinstance(row.prompt, str)
+        else row.prompt or []
+    )
+
+
+def _encode(tokenizer: "Tokenizer", messages: Messages) -> list[int]:
+    if tokenizer.hf is not None and tokenizer.hf.chat_template:
+        return tokenizer.encode(tokenizer.render_chat(messages, {}), add_special_tokens=False)
+    return tokenizer.encode("\n\n".join(message["content"] for message in messages))
+
+
+def _fit(prompts: list[list[int]], index: int, length: int) -> list[int]:
+    """A long prompt loses its middle; a short one gets the prompts after it put in front."""
+    prompt = prompts[index]
+    if len(prompt) >= length:
+        return prompt[: length // 2] + prompt[length // 2 - length :]
+    filler = itertools.cycle(itertools.chain(*prompts[index + 1 :], *prompts[: index + 1]))
+    return [*itertools.islice(filler, length - len(prompt)), *prompt]

@@ -1,0 +1,24 @@
+import pytest
+
+from minispec.net.http.reasoning import ReasoningSplitter
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reasoning", "answer"),
+    [
+        ("qwen3", "assistant\n", "<think>\na < b\n</think>\n\nYes", "a < b\n", "Yes"),
+        ("qwen3", "assistant\n", "<b>Yes</b>", "", "<b>Yes</b>"),
+        ("qwen3", "<think>\n", "hm</think>Yes", "hm", "Yes"),
+        ("qwen3", "<think>\n\n</think>\n\n", "Yes <think>", "", "Yes <think>"),
+        ("qwen3", "assistant\n", "<think>cut short </thi", "cut short </thi", ""),
+        ("qwen3", "assistant\n", " <thi", "", " <thi"),
+        ("deepseek_r1", "Assistant:", "hm</think>\nYes </think>", "hm", "Yes </think>"),
+        ("deepseek_r1", "Assistant:", "<think>hm</think>Yes", "hm", "Yes"),
+    ],
+)
+def test_the_split_does_not_depend_on_how_the_text_arrives(parser, prompt, text, reasoning, answer):
+    for size in range(1, len(text) + 1):
+        splitter = ReasoningSplitter(parser, prompt)
+        starts = range(0, len(text), size)
+        parts = [splitter.feed(text[i : i + size], i == starts[-1]) for i in starts]
+        assert ["".join(side) for side in zip(*parts, strict=True)] == [reasoning, answer]

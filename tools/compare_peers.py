@@ -1,0 +1,61 @@
+"""Measure minispec, llama.cpp and transformers in turns, on the same weights and cores.
+
+llama.cpp needs a native build of `llama-server`, and F16 GGUF files of both models from its
+`convert_hf_to_gguf.py`. Three copies of the target are in memory at most.
+"""
+
+import sys
+from pathlib import Path
+
+from minispec.bench.client import Endpoint
+from minispec.bench.rig import Contender, Rig
+from minispec.bench.run import Benchmark, benchmark_parser
+from minispec.errors import ConfigError
+from minispec.flags import run_command
+
+PEERS = ("llama.cpp", "llama.cpp-draft", "transformers", "transformers-assisted")
+GREEDY = {"cache_prompt": False, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
+
+
+def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
+    threads = rig.threads + (rig.draft_threads if all_cores else 0)
+    cores = rig.target_cores + (rig.draft_cores if all_cores else [])
+    if name.startswith("llama.cpp"):
+        if not (args.llama_server and args.gguf) or (
+            name.endswith("draft") and not args.draft_gguf
+        ):
+            raise ConfigError(f"{name} needs --llama-server, --gguf and, to draft, --draft-gguf")
+        command = [args.llama_server, "-m", args.gguf, "--cache-ram", "0"]
+        command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
+        if name.endswith("draft"):
+            command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]
+            command += ["--spec-draft-n-max", rig.speculative.num_speculative_tokens]
+            command += ["--spec-draft-p-min", 0]
+    else:
+        script = Path(__file__).with_name("transformers_server.py")
+        command = [sys.executable, script, rig.config.model, "--threads", threads]
+        command += ["--assistant", rig.speculative.model] if name.endswith("assisted") else []
+    server = rig.start(name, list(map(str, command)), cores)
+    return Contender(name, Endpoint(server.url, GREEDY), {"target": threads})
+
+
+def main() -> None:
+    parser = benchmark_parser(description=__doc__)
+    parser.add_argument("--peers", default="llama.cpp", help=f"one or two of {', '.join(PEERS)}")
+    parser.add_argument("--llama-server", help="the binary")
+    parser.add_argument("--gguf", help="the target's weights for llama.cpp")
+    parser.add_argument("--draft-gguf", help="the drafter's")
+    parser.add_argument("--llama-context", type=int, default=4096, help="tokens for each stream")
+    args = parser.parse_args()
+    names = args.peers.split(",")
+    if len(names) > 2 or not set(names) <= set(PEERS):
+        parser.error(f"--peers takes one or two of {', '.join(PEERS)}")
+    benchmark = Benchmark(args)
+    with benchmark.rig() as rig:
+        slots = max(level or benchmark.workload.num_prompts for level in benchmark.concurrencies)
+        peers = [peer(rig, name, args, slots, benchmark.config.equal_hardware) for name in names]
+        benchmark.run(rig, benchmark.contenders(rig) + peers)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,5 +1,6 @@
 """Wires engines, proposers and sockets together as the settings ask."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -23,16 +24,16 @@ def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine
         speculative.model or is_local(speculative.listen or "")
     )
     if beside_drafter and config.threads is None and choose_device(config.device).type == "cpu":
-        ours, theirs = split_cores()
+        ours, theirs = split_cores(config.tensor_parallel_size)
         config = dataclasses.replace(config, threads=ours)
         speculative = dataclasses.replace(speculative, threads=speculative.threads or theirs)
     proposer = build_proposer(config, speculative)
-    try:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(proposer.close)
         engine = Engine(config)
+        on_failure.callback(engine.close)
         engine.use(proposer)
-    except BaseException:
-        proposer.close()
-        raise
+        on_failure.pop_all()
     return engine
 
 
@@ -40,7 +41,7 @@ def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
     beside_target = sum(is_local(address) for address in drafter.target)
     keys = read_keys(config.cluster_secret_file)
     if beside_target and config.threads is None and choose_device(config.device).type == "cpu":
-        config = dataclasses.replace(config, threads=split_cores()[1])
+        config = dataclasses.replace(config, threads=split_cores(1, config.tensor_parallel_size)[1])
     service = DraftService(Engine(config), drafter, Dialer(drafter.target, keys))
     service.link.start()
     return service

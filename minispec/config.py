@@ -9,6 +9,7 @@ from minispec.errors import ConfigError
 from minispec.options import check_names, check_options, option
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class EngineConfig(Config):
     gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", gt=0, le=1)
     clip_model_len: bool = option(False, "lower a too large max_model_len instead of refusing it")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
+    enforce_eager: bool = option(False, "run without CUDA graphs")
+    tensor_parallel_size: int = option(
+        1, "split the model over this many processes, one for each GPU; --threads is for each", ge=1
+    )
     cluster_secret_file: str | None = option(
         None, "a file with a secret, the same on both sides, that secures the draft link"
     )
@@ -97,6 +102,14 @@ class SpeculativeConfig(Config):
     device: str | None = option(None, "for --draft-model", flag="draft-device")
     threads: int | None = option(None, "for a child drafter", ge=1, flag="draft-threads")
     dtype: str | None = option(None, "for --draft-model", choices=DTYPES, flag="draft-dtype")
+    gpu_memory_utilization: float | None = option(
+        None,
+        f"for --draft-model (default: {SHARED_GPU_UTILIZATION} on the target's GPU)",
+        gt=0,
+        le=1,
+        flag="draft-gpu-memory-utilization",
+    )
+    synthetic_acceptance: float | None = option(None, ge=0, le=1, flag=None)
     block_size: int | None = option(None, ge=1, flag=None)
     max_model_len: int | None = option(None, ge=2, flag=None)
     max_num_seqs: int | None = option(None, ge=1, flag=None)
@@ -121,9 +134,17 @@ class SpeculativeConfig(Config):
                 "draft quantization needs a draft model; a remote drafter sets its own"
             )
 
+    def drafting(self) -> "DrafterConfig":
+        return DrafterConfig(
+            context_keep_ratio=self.context_keep_ratio,
+            synthetic_acceptance=self.synthetic_acceptance,
+        )
+
     def drafter(self, target: EngineConfig) -> EngineConfig:
         """The settings of the engine that runs `model`."""
         assert self.model
+        beside_target = self.device in (None, target.device)
+        share = SHARED_GPU_UTILIZATION if beside_target else target.gpu_memory_utilization
         inherited = ("device", "threads", "dtype", "block_size", "max_model_len", "max_num_seqs")
         return EngineConfig(
             self.model,
@@ -132,7 +153,8 @@ class SpeculativeConfig(Config):
             load_format=target.load_format,
             clip_model_len=True,
             enable_prefix_caching=target.enable_prefix_caching,
-            gpu_memory_utilization=target.gpu_memory_utilization,
+            enforce_eager=target.enforce_eager,
+            gpu_memory_utilization=self.gpu_memory_utilization or share,
             cluster_secret_file=target.cluster_secret_file,
             **{name: getattr(self, name) or getattr(target, name) for name in inherited},
         )
@@ -148,6 +170,9 @@ class DrafterConfig(Config):
     )
     context_keep_ratio: Any = option(
         1.0, "share of a long prompt to keep, half from each end; auto compresses under load"
+    )
+    synthetic_acceptance: float | None = option(
+        None, "for benchmarks only: spoil all but this share of the guesses", ge=0, le=1
     )
     session_idle_s: float = option(600.0, "seconds after which a silent session ends", gt=0)
 

@@ -1,14 +1,11 @@
 """Serve a small model to its own users, and draft for targets with the time that it has spare."""
 
 import argparse
-import contextlib
 import logging
-import os
-import select
 import sys
-import threading
 from pathlib import Path
 
+from minispec.children import exit_with_parent
 from minispec.config import DrafterConfig, EngineConfig, ServerConfig
 from minispec.errors import MinispecError
 from minispec.flags import Parser, from_flags, run_command
@@ -31,20 +28,23 @@ def main() -> None:
 def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -> None:
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_drafter
+    from minispec.engine.follower import follow_if_launched
     from minispec.server.lifecycle import claim_port, serve
     from minispec.server.worker import Worker
 
+    follow_if_launched(config)
     listener = claim_port(server)
     service = build_drafter(config, drafter)
     try:
         serve(Worker(service.engine, server, service), listener)
     finally:
         service.close()
+        service.engine.close()
 
 
 def _draft_for_owner(config: EngineConfig, drafter: DrafterConfig, folder: Path) -> None:
     """The child of `spec.owned.OwnedProposer`: no HTTP, and no life beyond its parent's."""
-    threading.Thread(target=_exit_with_owner, args=(folder,), daemon=True).start()
+    exit_with_parent([folder / "link", folder / "error"])
     logging.getLogger("minispec").setLevel(logging.WARNING)
     from minispec.assemble import build_drafter
 
@@ -57,17 +57,6 @@ def _draft_for_owner(config: EngineConfig, drafter: DrafterConfig, folder: Path)
         service.step()
         if not service.busy:
             service.link.arrived.wait(1)
-
-
-def _exit_with_owner(folder: Path) -> None:
-    owner = os.getppid()  # a fork of the owner may keep the pipe open after the owner has gone
-    while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.5)[0]:
-        pass
-    for name in ("link", "error"):
-        (folder / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-    os._exit(0)
 
 
 if __name__ == "__main__":

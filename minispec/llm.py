@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from minispec.assemble import build_target
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
+from minispec.engine.follower import follow_if_launched
 from minispec.engine.prompts import Prompt
 from minispec.engine.proposer import Proposer
 from minispec.errors import ConfigError, MinispecError, RequestError
@@ -36,6 +37,7 @@ class LLM:
         **options: Any,
     ) -> None:
         config = EngineConfig.from_dict({"model": model, **options})
+        follow_if_launched(config)
         if isinstance(speculative_config, Proposer):
             engine = Engine(config)
             engine.use(speculative_config)
@@ -44,7 +46,7 @@ class LLM:
         else:
             raise ConfigError("speculative_config must be a dict or a Proposer")
         self._engine: Engine | None = engine
-        self._finalizer = weakref.finalize(self, engine.use, Proposer())
+        self._finalizer = weakref.finalize(self, engine.close)
         self._numbers = itertools.count()
 
     @property
@@ -105,7 +107,7 @@ class LLM:
         return self.generate(prompts, sampling_params, use_tqdm)
 
     def close(self) -> None:
-        """End a drafter that this object started, and let go of the model."""
+        """End the processes that this object started, and let go of the model."""
         self._finalizer()
         self._engine = None
 

@@ -14,15 +14,17 @@ def main() -> None:
 
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_target
+    from minispec.engine.follower import follow_if_launched
     from minispec.server.lifecycle import claim_port, serve
     from minispec.server.worker import Worker
 
+    follow_if_launched(config)
     listener = claim_port(server)
     engine = build_target(config, speculative)
     try:
         serve(Worker(engine, server), listener)
     finally:
-        engine.proposer.close()
+        engine.close()
 
 
 if __name__ == "__main__":

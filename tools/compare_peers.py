@@ -25,7 +25,7 @@ def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
             name.endswith("draft") and not args.draft_gguf
         ):
             raise ConfigError(f"{name} needs --llama-server, --gguf and, to draft, --draft-gguf")
-        command = [args.llama_server, "-m", args.gguf, "--cache-ram", "0"]
+        command = [args.llama_server, "-m", args.gguf, "--load-mode", "none", "--cache-ram", "0"]
         command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
         if name.endswith("draft"):
             command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]

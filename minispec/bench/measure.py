@@ -46,15 +46,17 @@ def measure(
     repeats: int,
     rate: float | None = None,
     seed: int = 0,
+    baseline: str = "plain",
+    warm_up: bool = True,
 ) -> Iterator[list[dict[str, Any]]]:
     """Yields all the rows so far, each time that one has gained a repeat."""
     samples: dict[tuple[int | None, str], list[Sample]] = {}
     devices = {contender.name: contender.devices for contender in contenders}
-    for contender in contenders:
+    for contender in contenders if warm_up else ():
         prompt = {"prompt": bodies[0]["prompt"][:8]} if "prompt" in bodies[0] else {}
         contender.prepare()
-        warm_up = {**bodies[0], **prompt, "max_tokens": WARM_UP_TOKENS}
-        asyncio.run(client.load(contender.endpoint, [warm_up], 1))
+        brief = {**bodies[0], **prompt, "max_tokens": WARM_UP_TOKENS}
+        asyncio.run(client.load(contender.endpoint, [brief], 1))
         contender.finish()
     total = len(concurrencies) * repeats * len(contenders) * len(bodies)
     with tqdm(total=total, unit="request", disable=None) as bar:
@@ -73,7 +75,7 @@ def measure(
                 if turn is turns[-1]:
                     samples.setdefault((concurrency, contender.name), []).append(sample)
                     yield [
-                        _row(name, devices[name], level, own, samples.get((level, "plain"), []))
+                        _row(name, devices[name], level, own, samples.get((level, baseline), []))
                         for (level, name), own in samples.items()
                     ]
 

@@ -36,8 +36,8 @@ class Rig(contextlib.ExitStack):
         self.config = config
         self.speculative = speculative
         self.folder = folder
-        self.threads = config.threads or 1
-        self.draft_threads = speculative.threads or self.threads
+        self.threads = (config.threads or 1) * config.tensor_parallel_size
+        self.draft_threads = speculative.threads or config.threads or 1
         cores = usable_cores()
         enough = len(cores) >= self.threads + self.draft_threads
         self.target_cores = cores[: self.threads] if len(cores) >= self.threads else []
@@ -69,7 +69,9 @@ class Rig(contextlib.ExitStack):
         if flags not in self._drafters:
             name = f"drafter-{len(self._drafters) + 1}"
             address = f"ipc://{self._sockets}/{name}"
-            config = to_flags(self.speculative.drafter(self.config))
+            config = to_flags(self.speculative.drafter(self.config)) + to_flags(
+                self.speculative.drafting()
+            )
             command = [
                 sys.executable,
                 "-m",
@@ -108,7 +110,11 @@ class Rig(contextlib.ExitStack):
             settings = {}
 
         def prepare() -> None:
-            body = {"speculative": settings, "threads": threads, **switch}
+            body = {
+                "speculative": settings,
+                "threads": threads // self.config.tensor_parallel_size,
+                **switch,
+            }
             if (response := target.http.post("/bench/switch", json=body)).is_error:
                 raise MinispecError(f"{name}: {response.json()['error']['message']}")
             target.pin(cores)

@@ -38,6 +38,9 @@ class RunConfig(Config):
     drafter_request_rate: float | None = option(
         None, "16-token requests a second from the drafter's own users", gt=0
     )
+    synthetic_acceptance: float | None = option(
+        None, "for dummy weights: real passes, with each draft right at this rate", ge=0, le=1
+    )
     url: str | None = option(None, "measure this OpenAI-compatible server, and start none")
     api_key: str | None = option(None, "for --url")
     output: str = option("bench-results", "the folder for results, plots, traces and logs")
@@ -59,7 +62,9 @@ class Benchmark:
         self.config = config = from_flags(RunConfig, args)
         self.workload = from_flags(Workload, args)
         self.engine = from_flags(EngineConfig, args)
-        self.speculative = from_flags(SpeculativeConfig, args)
+        self.speculative = dataclasses.replace(
+            from_flags(SpeculativeConfig, args), synthetic_acceptance=config.synthetic_acceptance
+        )
         self.methods = list(dict.fromkeys(name.strip() for name in config.methods.split(",")))
         for method in () if config.url else self.methods:
             if method not in METHODS:
@@ -74,7 +79,11 @@ class Benchmark:
                     f"--concurrency takes numbers like 1,4, not {config.concurrency!r}"
                 )
             self.concurrencies = list(dict.fromkeys(map(int, levels)))
-        self.bodies = self._bodies()
+        self.bodies = self.make_bodies(self.workload)
+        if config.synthetic_acceptance is not None:  # both models write one token; the drafter errs
+            self.bodies = [
+                body | {"logit_bias": {"10": 100}, "ignore_eos": True} for body in self.bodies
+            ]
         self.folder = report.prepare_folder(config.output)
 
     def rig(self) -> Rig:
@@ -99,30 +108,34 @@ class Benchmark:
     def run(self, rig: Rig, contenders: Sequence[Contender]) -> list[report.Row]:
         print(f"Starting the servers; their logs are in {self.folder}", file=sys.stderr)
         rig.wait_until_healthy()
-        settings = {
+        return report.record(self._progress(contenders), self.folder, self.settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
             "run": dataclasses.asdict(self.config) | {"api_key": None},
             "workload": dataclasses.asdict(self.workload),
             "engine": dataclasses.asdict(self.engine),
             "speculative": dataclasses.asdict(self.speculative),
         }
-        return report.record(self._progress(contenders), self.folder, settings)
 
     def _progress(self, contenders: Sequence[Contender]) -> Iterator[list[report.Row]]:
         config, workload = self.config, self.workload
         levels, rate = self.concurrencies, config.request_rate
         for rows in measure(contenders, self.bodies, levels, config.repeats, rate, workload.seed):
             for row in rows:
+                row["synthetic_acceptance"] = config.synthetic_acceptance
                 if workload.temperature:
                     row["same_as_plain"] = None
             yield rows
 
-    def _bodies(self) -> list[Body]:
-        self.workload.conversations()  # a broken file is reported before the slow imports
-        if self.config.url and not self.workload.needs_tokenizer:
-            return self.workload.bodies(None)
+    def make_bodies(self, workload: Workload) -> list[Body]:
+        workload.conversations()  # a broken file is reported before the slow imports
+        if self.config.url and not workload.needs_tokenizer:
+            return workload.bodies(None)
         from minispec.engine.model.architecture import read_architecture
         from minispec.engine.model.files import ModelFiles
         from minispec.engine.tokenizer import Tokenizer
 
         files = ModelFiles(self.engine.model)
-        return self.workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)
+        return workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)

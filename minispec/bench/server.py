@@ -71,7 +71,7 @@ def main() -> None:
     try:
         serve(worker, listener, app)
     finally:
-        worker.engine.proposer.close()
+        worker.engine.close()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from minispec.config import EngineConfig
 from minispec.engine import logprobs, verify
 from minispec.engine.batch import Batch
 from minispec.engine.completion import Completion
-from minispec.engine.model.architecture import read_generation_defaults
+from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.proposer import Outcome, Proposer, Step
@@ -33,12 +33,18 @@ class Engine:
         files = ModelFiles(config.model)
         self.config = config
         self.clock = clock
-        self.runner = runner = Runner(config, files)
+        read_architecture(files)  # the first thing to report is a model that we cannot run
         self.tokenizer = Tokenizer(files)
         self.defaults = read_generation_defaults(files)
+        self.runner = runner = Runner(config, files)
         self.vocab_size = runner.arch.vocab_size
         self.max_model_len = runner.max_model_len
-        self.pool = BlockPool(runner.num_blocks, runner.block_size, config.enable_prefix_caching)
+        self.pool = BlockPool(
+            runner.num_blocks,
+            runner.block_size,
+            config.enable_prefix_caching,
+            runner.device.type == "cpu",
+        )
         self.scheduler = Scheduler(self.pool, config.max_num_seqs, runner.max_batched_tokens)
         self.checker = PromptChecker(
             self.tokenizer,
@@ -61,6 +67,11 @@ class Engine:
         self.proposer.close()
         proposer.attach(self)
         self.proposer = proposer
+
+    def close(self) -> None:
+        """End the proposer and the other ranks."""
+        self.use(Proposer())
+        self.runner.close()
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None

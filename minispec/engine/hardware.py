@@ -1,5 +1,6 @@
 """What the machine offers: devices, cores and memory."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -14,26 +15,37 @@ from minispec.errors import ConfigError
 MADV_COLLAPSE = 25
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, rank: int = 0, ranks: int = 1) -> torch.device:
+    """The `ranks` on this machine take consecutive GPUs, from the named one on."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
+    if name == "cpu":
+        return torch.device(name)
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device(name)
+    first, count = int(match[1] or 0), torch.cuda.device_count()
+    if first + ranks > count:
+        raise ConfigError(f"device {name} needs {first + ranks} GPUs, and PyTorch sees {count}")
+    return torch.device("cuda", first + rank)
 
 
-def split_cores() -> tuple[int, int]:
-    """Threads for a target and for a drafter that share this machine's cores.
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make a GPU this thread's current one, as graphs and NCCL expect."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def count_cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(usable, max(2, psutil.cpu_count(logical=False) or usable))
+
+
+def split_cores(target_ranks: int = 1, drafter_ranks: int = 1) -> tuple[int, int]:
+    """Threads for each rank of a target and of a drafter that share this machine's cores.
 
     If each took all the cores, their threads would spin against each other while both run.
     """
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    cores = min(usable, max(2, psutil.cpu_count(logical=False) or usable))
-    drafter = max(1, cores // 4)
-    return max(1, cores - drafter), drafter
+    drafter = max(1, count_cores() // 4)
+    return max(1, (count_cores() - drafter) // target_ranks), max(1, drafter // drafter_ranks)
 
 
 def available_memory() -> int:

@@ -120,6 +120,7 @@ class Worker:
         self.monitor.log_now_and_then(self.config.log_interval_s)
         busy = self.service.busy if self.service else self.engine.has_unfinished_requests()
         if not busy and not self._calls:
+            self.engine.runner.check_ranks()
             self._wake.wait(IDLE_S)
             self._wake.clear()
 

@@ -6,7 +6,7 @@ import torch
 
 from minispec.config import DrafterConfig
 from minispec.engine.core import Engine
-from minispec.engine.request import Request
+from minispec.engine.request import Draft, Request
 from minispec.engine.scheduler import Scheduler
 from minispec.errors import RequestError
 from minispec.kvcache.table import BlockTable
@@ -74,8 +74,10 @@ class Drafter:
         counts = [item.num_picks for item in work]
         logits = self.engine.compute(work, counts)
         keys = [self._keys[item.request] for item, n in zip(work, counts, strict=True) if n]
-        sessions = [self.sessions[key] for key in keys]
+        sessions, rate = [self.sessions[key] for key in keys], self.config.synthetic_acceptance
         for session, draft in zip(sessions, guess(logits, sessions, self.generator), strict=True):
+            if rate is not None and torch.rand((), generator=self.generator) >= rate:
+                draft = Draft((draft.token + 1) % session.vocab_size)
             session.request.proposal.append(draft)
             self._schedule(session)
         self._news.update(dict.fromkeys(keys))

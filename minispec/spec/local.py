@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from minispec.config import DrafterConfig, SpeculativeConfig
+from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
@@ -19,8 +19,7 @@ class LocalProposer(Proposer):
 
     def __init__(self, config: SpeculativeConfig, draft_engine: Engine) -> None:
         self.config = config
-        settings = DrafterConfig(context_keep_ratio=config.context_keep_ratio)
-        self.drafter = Drafter(draft_engine, settings, shared=False)
+        self.drafter = Drafter(draft_engine, config.drafting(), shared=False)
         self.trace = Trace(config.trace)
         self._mirrors: dict[Request, Mirror] = {}
         self._sessions = itertools.count()

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from minispec.engine.model import linear
 from tests.support.engines import all_logits, generate, greedy, make_engine, random_prompts
-from tests.support.models import reference_greedy, reference_logits, save_model
+from tests.support.models import MOE, reference_greedy, reference_logits, save_model
 
 [TOKENS] = random_prompts([90])
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -53,6 +54,21 @@ def test_logits_match_transformers(tmp_path, options):
     for dtype, tolerance in (("float32", 1e-4), ("auto", 0.05), ("bfloat16", 1.0)):
         logits = all_logits(make_engine(folder, dtype=dtype), TOKENS)
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"norm_topk_prob": False, "mlp_only_layers": [1]}, {"decoder_sparse_step": 2}],
+    ids=str,
+)
+def test_experts_in_both_layouts(tmp_path, fused, options):
+    folder = save_model(tmp_path, tokenizer=False, fused=fused, **MOE | options)
+    names = load_file(tmp_path / "model.safetensors")
+    assert any(name.endswith("experts.gate_up_proj") for name in names) == fused
+    expected = reference_logits(folder, TOKENS)
+    torch.testing.assert_close(all_logits(make_engine(folder), TOKENS), expected, atol=1e-4, rtol=0)
+    assert (all_logits(make_engine(folder, dtype="auto"), TOKENS) - expected).abs().median() < 0.01
 
 
 @pytest.mark.parametrize("scaling", [None, YARN, LLAMA3, {"type": "linear", "factor": 2.0}])

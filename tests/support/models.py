@@ -15,6 +15,14 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant: "
     "{% if enable_thinking is true %}<think>\n{% endif %}{% endif %}"
 )
+MOE = {
+    "model_type": "qwen3_moe",
+    "head_dim": 16,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -61,8 +69,9 @@ def make_model(model_type="llama", seed=0, noise=0.0, **overrides):
     return model
 
 
-def save_model(folder, model=None, tokenizer=True, **options):
-    (model or make_model(**options)).save_pretrained(folder)
+def save_model(folder, model=None, tokenizer=True, fused=False, **options):
+    """`fused` keeps each layer's experts in two tensors."""
+    (model or make_model(**options)).save_pretrained(folder, save_original_format=not fused)
     if tokenizer:
         save_tokenizer(folder)
     return str(folder)

@@ -1,5 +1,6 @@
 """Real servers in real processes, on loopback."""
 
+import contextlib
 import json
 import re
 import signal
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_S = 120
@@ -92,6 +94,10 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
         self.signal(signal.SIGKILL)
         self.process.wait()
         self.http.close()

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from minispec.engine.model.files import ModelFiles
 from minispec.errors import CheckpointError
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -33,6 +33,11 @@ class Architecture:
     output_bias: bool
     mlp_bias: bool
     tied_head: bool
+    expert_layers: frozenset[int] = frozenset()  # the others have a dense MLP
+    num_experts: int = 0
+    active_experts: int = 0
+    expert_size: int = 0
+    normalise_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,20 @@ def _translate(config: Any) -> Architecture:
         output_bias=config.model_type != "qwen2" and attention_bias,
         mlp_bias=config.model_type == "llama" and config.mlp_bias,
         tied_head=config.tie_word_embeddings,
+        **(_experts(config) if config.model_type == "qwen3_moe" else {}),
     )
+
+
+def _experts(config: Any) -> dict[str, Any]:
+    step = config.decoder_sparse_step
+    layers = range(step - 1, config.num_hidden_layers if config.num_experts else 0, step)
+    return {
+        "expert_layers": frozenset(layers) - set(config.mlp_only_layers or ()),
+        "num_experts": config.num_experts,
+        "active_experts": config.num_experts_per_tok,
+        "expert_size": config.moe_intermediate_size,
+        "normalise_experts": config.norm_topk_prob,
+    }
 
 
 def read_generation_defaults(files: ModelFiles) -> GenerationDefaults:

@@ -61,19 +61,22 @@ class SafetensorsWeights:
 
 
 class DummyWeights:
-    """Made-up weights for timing. They depend on the name alone, so every run agrees."""
+    """Made-up weights for timing: slices of one random pattern, made on the model's device."""
+
+    def __init__(self, device: torch.device) -> None:
+        pattern = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02
+        self._pattern = pattern.to(device, torch.bfloat16)
 
     def __contains__(self, name: str) -> bool:
         return name != "lm_head.weight"
 
     def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
         size = torch.empty(shape, device="meta")[part].shape
-        if name.endswith("norm.weight"):
-            return torch.ones(size)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        pattern = torch.randn(min(size.numel(), 1_000_003), generator=generator) * 0.02
-        copies = -(-size.numel() // max(1, len(pattern)))
-        return pattern.bfloat16().repeat(copies)[: size.numel()].view(size)
+        if self._pattern.is_meta or name.endswith("norm.weight"):
+            return self._pattern.new_ones(size)
+        first, period = zlib.crc32(f"{name} {part}".encode()) % 1000, len(self._pattern)
+        values = self._pattern.repeat(-(-(first + size.numel()) // period))
+        return values[first : first + size.numel()].view(size).clone()
 
 
 def _open(path: Path) -> Any:

@@ -1,0 +1,121 @@
+"""Feed-forward blocks: a dense MLP, or a mixture of experts. Each returns a rank's partial sum."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+
+from minispec.engine.model.architecture import Architecture
+from minispec.engine.model.linear import Kernels, Linear
+from minispec.engine.model.shard import Shard
+from minispec.engine.model.weights import Weights
+
+Pair = tuple[torch.Tensor, torch.Tensor]  # gate over up [2 * inner, hidden], down [hidden, inner]
+# Runs rows that are sorted by expert: (rows [n, hidden], rows per expert) -> [n, hidden]
+Experts = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def dense_mlp(
+    arch: Architecture, weights: Weights, kernels: Kernels, shard: Shard, name: str
+) -> Linear:
+    pair = _read_pair(weights, name, arch.mlp_size, arch.hidden_size, shard)
+    if not arch.mlp_bias:
+        return _mlp(kernels, pair)
+    size, part = (arch.mlp_size,), (shard.part(arch.mlp_size),)
+    first = torch.cat(
+        [weights.read(f"{name}.{each}_proj.bias", size, part) for each in ("gate", "up")]
+    )
+    last = weights.read(f"{name}.down_proj.bias", (arch.hidden_size,))
+    return _mlp(kernels, pair, first, last if shard.rank == 0 else None)
+
+
+class Mixture:
+    """Every rank holds a slice of every expert, so ranks work equally whatever the routing."""
+
+    def __init__(
+        self, arch: Architecture, weights: Weights, kernels: Kernels, shard: Shard, name: str
+    ):
+        self.arch = arch
+        router = weights.read(f"{name}.gate.weight", (arch.num_experts, arch.hidden_size))
+        self.router = kernels.place(router)  # never packed: rounding here would change the experts
+        pairs = (_read_expert(arch, weights, shard, name, e) for e in range(arch.num_experts))
+        inner = shard.part(arch.expert_size)
+        aligned = (inner.stop - inner.start) % 8 == arch.hidden_size % 8 == 0
+        self.grouped = kernels.device.type != "cpu" and kernels.dtype == torch.bfloat16 and aligned
+        self.experts = (grouped_experts if self.grouped else looped_experts)(kernels, pairs)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        active = self.arch.active_experts
+        shares, chosen = F.linear(x, self.router).softmax(-1, dtype=torch.float32).topk(active)
+        if self.arch.normalise_experts:
+            shares = shares / shares.sum(-1, keepdim=True)
+        experts, order = chosen.flatten().sort()
+        counts = experts.new_zeros(self.arch.num_experts)  # bincount would wait for the device
+        counts.scatter_add_(0, experts, torch.ones_like(experts))
+        results = self.experts(x[order // active], counts)
+        results = torch.empty_like(results).index_copy_(0, order, results).view(len(x), active, -1)
+        return (results * shares.to(x.dtype)[..., None]).sum(1)
+
+
+def looped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
+    """One call for each expert that has tokens. This works with every kernel."""
+    mlps = [_mlp(kernels, pair) for pair in pairs]
+
+    def run(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        groups = zip(mlps, rows.split(counts.tolist()), strict=True)
+        return torch.cat([mlp(group) for mlp, group in groups if len(group)])
+
+    return run
+
+
+def grouped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
+    """Two kernels for all the experts, with the group sizes left on the device."""
+    gate_up, down = (kernels.place(torch.stack(each)).mT for each in zip(*pairs, strict=True))
+
+    def run(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
+        rows = F.pad(rows, (0, 0, 0, 1))  # `grouped_mm` asks for a last end below the row count
+        gate, up = F.grouped_mm(rows, gate_up, offs=ends).chunk(2, -1)
+        return F.grouped_mm(F.silu(gate) * up, down, offs=ends)[:-1]
+
+    return run
+
+
+def _mlp(
+    kernels: Kernels,
+    pair: Pair,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+) -> Linear:
+    gate_up = kernels.linear(pair[0], gate_up_bias)
+    down = kernels.linear(pair[1], down_bias, outliers=True)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_up(x).chunk(2, -1)
+        return down(F.silu(gate).mul_(up))
+
+    return run
+
+
+def _read_pair(weights: Weights, name: str, inner: int, hidden: int, shard: Shard) -> Pair:
+    part = shard.part(inner)
+    gate = weights.read(f"{name}.gate_proj.weight", (inner, hidden), (part,))
+    up = weights.read(f"{name}.up_proj.weight", (inner, hidden), (part,))
+    down = weights.read(f"{name}.down_proj.weight", (hidden, inner), (slice(None), part))
+    return torch.cat([gate, up]), down
+
+
+def _read_expert(
+    arch: Architecture, weights: Weights, shard: Shard, name: str, expert: int
+) -> Pair:
+    """Checkpoints store experts one by one, or all of a layer's fused into two tensors."""
+    count, inner, hidden = arch.num_experts, arch.expert_size, arch.hidden_size
+    if (fused := f"{name}.experts.gate_up_proj") not in weights:
+        return _read_pair(weights, f"{name}.experts.{expert}", inner, hidden, shard)
+    part = shard.part(inner)
+    halves = (part, slice(inner + part.start, inner + part.stop))
+    gate_up = [weights.read(fused, (count, 2 * inner, hidden), (expert, half)) for half in halves]
+    columns = (expert, slice(None), part)
+    return torch.cat(gate_up), weights.read(
+        f"{name}.experts.down_proj", (count, hidden, inner), columns
+    )

@@ -1,0 +1,130 @@
+"""The processes of a tensor-parallel engine: how they find each other, and follow rank 0.
+
+Only rank 0 schedules, reads a clock or talks to the outside. The others run what it broadcasts.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from minispec.children import Child
+from minispec.config import EngineConfig
+from minispec.engine.batch import Batch
+from minispec.engine.model.shard import Shard
+from minispec.errors import ConfigError, MinispecError
+from minispec.flags import to_flags
+
+STEP_TIMEOUT = timedelta(seconds=120)  # a rank that is killed is missed at once; a frozen one, so
+NO_TIMEOUT = timedelta(days=365)  # for loading, and for an idle engine's next batch
+STOP = -1
+
+
+def launched_rank(size: int) -> int | None:
+    """This process's rank, if `torchrun` started it as one of a tensor-parallel group."""
+    if size == 1 or "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
+        return None
+    if (world := int(os.environ["WORLD_SIZE"])) != size:
+        raise ConfigError(f"tensor_parallel_size is {size}, but torchrun started {world} ranks")
+    return int(os.environ["RANK"])
+
+
+class Ranks:
+    """Uses process groups of its own, never torch's default one, so that engines can coexist."""
+
+    def __init__(self, store: Any, rank: int, size: int, local: tuple[int, int], loopback: bool):
+        self.rank = rank
+        self.size = size
+        self.local_rank, self.local_size = local
+        self._store = store
+        self._loopback = loopback
+        self._children: list[Child] = []
+        self._folder: Path | None = None
+        self._control: Any = None
+
+    @classmethod
+    def form(cls, config: EngineConfig) -> Self:
+        """Join the ranks that `torchrun` started, or else start them."""
+        size = config.tensor_parallel_size
+        if (rank := launched_rank(size)) is not None:
+            store, _, _ = next(dist.rendezvous("env://"))
+            local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            return cls(dist.PrefixStore("minispec", store), rank, size, local, loopback=False)
+        folder = Path(tempfile.mkdtemp(prefix="minispec-"))
+        ranks = cls.beside(folder / "store", 0, size)
+        ranks._folder = folder
+        for rank in range(1, size):
+            flags = [*to_flags(config), f"--rank={rank}", f"--store={folder / 'store'}"]
+            ranks._children.append(Child("minispec.engine.follower", flags))
+        return ranks
+
+    @classmethod
+    def beside(cls, store: Path, rank: int, size: int) -> Self:
+        """One of the ranks on a single machine. They meet in a file, and take free ports."""
+        return cls(dist.FileStore(str(store), -1), rank, size, (rank, size), loopback=True)
+
+    def connect(self, device: torch.device) -> Shard:
+        self._store.set(f"here/{self.rank}", "")
+        while self._children and not self._store.check([f"here/{r}" for r in range(self.size)]):
+            if any(child.process.poll() is not None for child in self._children):
+                raise MinispecError("a tensor-parallel rank ended while starting")
+            time.sleep(0.05)
+        self._control = self._gloo("control")
+        if device.type == "cpu":
+            return Shard(self.rank, self.size, self._gloo("tensors"))
+        nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds lack it)
+        options = nccl.Options()
+        options._timeout = STEP_TIMEOUT
+        store = dist.PrefixStore("tensors", self._store)
+        return Shard(self.rank, self.size, nccl(store, self.rank, self.size, options))
+
+    def smallest(self, value: int, timeout: timedelta = NO_TIMEOUT) -> int:
+        """The least of all ranks' values. Every rank waits here for the others."""
+        tensor, options = torch.tensor([value]), dist.AllreduceOptions()
+        options.reduceOp, options.timeout = dist.ReduceOp.MIN, timeout  # type: ignore[assignment]
+        self._control.allreduce([tensor], options).wait()
+        return int(tensor)
+
+    def send(self, batch: Batch) -> None:
+        """An empty batch only checks that every rank is alive."""
+        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(batch)), dtype=torch.uint8)
+        self.smallest(len(data), STEP_TIMEOUT)
+        self._control.broadcast(data, 0).wait()
+
+    def receive(self) -> Batch | None:
+        """None once rank 0 has closed."""
+        if (length := self.smallest(2**62)) == STOP:
+            return None
+        data = bytearray(length)
+        self._control.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
+        return msgspec.msgpack.decode(data, type=Batch)
+
+    def close(self) -> None:
+        if self._control and not self._children and self.rank == 0:
+            with contextlib.suppress(RuntimeError):  # a rank is dead; the rest end when we do
+                self.smallest(STOP, timedelta(seconds=2))
+        for child in self._children:
+            child.close()
+        self._control = self._store = None
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _gloo(self, name: str) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        store = dist.PrefixStore(name, self._store)
+        if not self._loopback:  # on the interface that GLOO_SOCKET_IFNAME or the host's name gives
+            return gloo(store, self.rank, self.size, STEP_TIMEOUT)
+        options = gloo._Options()
+        options._devices, options._timeout = (
+            [gloo.create_device(hostname="127.0.0.1")],
+            STEP_TIMEOUT,
+        )
+        return gloo(store, self.rank, self.size, options)

@@ -1,5 +1,6 @@
 """A small LLM inference engine whose target model borrows a remote drafter (SPECTRE)."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from minispec.errors import CheckpointError, ConfigError, MinispecError, RequestError
@@ -7,14 +8,30 @@ from minispec.outputs import CompletionOutput, RequestOutput
 from minispec.params import SamplingParams
 
 if TYPE_CHECKING:
+    from minispec.engine.proposer import Proposer
+    from minispec.engine.request import Draft
     from minispec.llm import LLM
+    from minispec.spec.plan import Measurements, Plan
+
+# Loaded on first use: most import torch, which `--help` and the network layer do without.
+_LAZY = {
+    "LLM": "llm",
+    "Proposer": "engine.proposer",
+    "Draft": "engine.request",
+    "Measurements": "spec.plan",
+    "Plan": "spec.plan",
+}
 
 __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "Draft",
+    "Measurements",
     "MinispecError",
+    "Plan",
+    "Proposer",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -22,9 +39,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing LLM imports torch, which `--help` and the network layer do without.
-    if name == "LLM":
-        from minispec.llm import LLM
-
-        return LLM
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"minispec.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'minispec' has no attribute {name!r}")

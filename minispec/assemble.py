@@ -11,6 +11,7 @@ from minispec.engine.proposer import Proposer
 from minispec.net.security import is_local, read_keys
 from minispec.net.transport import Dialer, Listener
 from minispec.spec.local import LocalProposer
+from minispec.spec.ngram import NgramProposer
 from minispec.spec.owned import OwnedProposer
 from minispec.spec.policy import make_policy
 from minispec.spec.remote import RemoteProposer
@@ -54,6 +55,8 @@ def build_proposer(
 ) -> Proposer:
     if speculative.method is None:
         return Proposer()
+    if speculative.method == "ngram":
+        return NgramProposer(speculative)
     if not speculative.model:
         keys = read_keys(config.cluster_secret_file)
         listener = Listener(speculative.listen or "", keys, speculative.allow_insecure)

@@ -72,7 +72,7 @@ class SpeculativeConfig(Config):
     method: str | None = option(
         None,
         "default: remote with --draft-listen, else draft_model with --draft-model, else none",
-        choices=("remote", "draft_model"),
+        choices=("remote", "draft_model", "ngram"),
         flag="spec-method",
     )
     listen: str | None = option(
@@ -89,7 +89,9 @@ class SpeculativeConfig(Config):
     quantization: str | None = option(
         None, "for --draft-model", choices=("int8",), flag="draft-quantization"
     )
-    policy: Any = option("hybrid", "ordinary, parallel or hybrid", flag="spec-policy")
+    policy: Any = option(
+        "hybrid", "ordinary, parallel, hybrid, pearl or minedraft", flag="spec-policy"
+    )
     num_speculative_tokens: int = option(3, "drafts a round", ge=1, le=31)
     draft_timeout_ms: float | None = option(
         None, "longest wait for drafts (default: 4 target steps, at least 60 ms)", gt=0, le=600_000
@@ -125,6 +127,8 @@ class SpeculativeConfig(Config):
             raise ConfigError("method remote needs an address to listen at, or a draft model")
         if self.method == "draft_model" and not self.model:
             raise ConfigError("method draft_model needs a draft model")
+        if self.method == "ngram" and self.model:
+            raise ConfigError("method ngram takes no draft model")
         if self.listen and self.method != "remote":
             raise ConfigError(f"method {self.method} takes no drafters, so it cannot listen")
         if self.trace and not self.method:

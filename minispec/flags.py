@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from minispec.config import Config
-from minispec.errors import MinispecError
+from minispec.errors import ConfigError, MinispecError
 from minispec.options import kinds
 
 C = TypeVar("C", bound=Config)
@@ -60,6 +60,13 @@ def to_flags(config: Config) -> list[str]:
             switch = f"--{flag}" if value else f"--no-{flag}"
             flags.append(switch if isinstance(value, bool) else f"--{flag}={value}")
     return flags
+
+
+def parse_counts(flag: str, text: str) -> list[int]:
+    counts = [count.strip() for count in text.split(",")]
+    if not all(count.isdecimal() and int(count) for count in counts):
+        raise ConfigError(f"{flag} takes positive numbers like 1,4, not {text!r}")
+    return list(dict.fromkeys(map(int, counts)))
 
 
 def run_command(main: Callable[[], None]) -> None:

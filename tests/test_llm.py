@@ -7,8 +7,7 @@ import sys
 import psutil
 import pytest
 
-from minispec import LLM, ConfigError, MinispecError, RequestError
-from minispec.spec.policy import Plan
+from minispec import LLM, ConfigError, MinispecError, Plan, RequestError
 from tests.support.engines import EXACT, greedy, random_prompts, token_ids
 from tests.support.models import reference_greedy, save_model, save_tokenizer
 from tests.support.servers import eventually

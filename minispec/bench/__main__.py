@@ -1,11 +1,16 @@
-"""Measure minispec's methods side by side."""
+"""Measure minispec's methods side by side, see why they differ, and predict a deployment."""
 
 import argparse
 import json
+from pathlib import Path
 
+from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
+from minispec.bench.report import table
 from minispec.bench.run import Benchmark, benchmark_parser
-from minispec.flags import Parser, run_command
+from minispec.bench.traces import read_trace
+from minispec.errors import ConfigError
+from minispec.flags import Parser, from_flags, run_command
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,16 +26,40 @@ def prompts(args: argparse.Namespace) -> None:
         print(json.dumps(row.prompt))
 
 
+def plot(args: argparse.Namespace) -> None:
+    """Draw a trace: the target and its drafter on one timeline, and r against r*."""
+    from minispec.bench.plots import plot_timeline
+
+    rounds = read_trace(args.trace)
+    if args.first < 0 or args.rounds < 1 or args.first >= len(rounds):
+        raise ConfigError(f"--first and --rounds choose none of the trace's {len(rounds)} rounds")
+    output = args.output or Path(args.trace).with_suffix(".png")
+    plot_timeline(rounds[args.first :][: args.rounds], output)
+    print(f"Saved in {output}")
+
+
+def plan(args: argparse.Namespace) -> None:
+    """Predict each method's speed, latency and cost, by simulating the real policies."""
+    rows = planning.predict(from_flags(planning.PlanConfig, args))
+    print(json.dumps({"predicted": rows}) if args.json else table(rows, planning.COLUMNS))
+
+
 def main() -> None:
     parser = Parser(prog="python -m minispec.bench", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
-    for command in (run, prompts):
+    for command in (run, prompts, plot, plan):
         text = command.__doc__
         parsers[command] = commands.add_parser(command.__name__, help=text, description=text)
         parsers[command].set_defaults(command=command)
     benchmark_parser(parsers[run])
     parsers[prompts].add_argument("file")
+    parsers[plot].add_argument("trace")
+    parsers[plot].add_argument("--output", help="the picture (default: the trace's name, as .png)")
+    parsers[plot].add_argument("--first", type=int, default=0, help="the first round to draw")
+    parsers[plot].add_argument("--rounds", type=int, default=30, help="how many (default: 30)")
+    parsers[plan].add_config(planning.PlanConfig)
+    parsers[plan].add_argument("--json", action="store_true", help="print JSON, not a table")
     args = parser.parse_args()
     args.command(args)
 

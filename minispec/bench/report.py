@@ -99,7 +99,7 @@ COLUMNS: dict[str, Callable[[Row], Any]] = {
     "rollbacks": lambda row: row["rollback_ratio"],
     "drafter tok/s": lambda row: row["drafter_tokens_per_s"] or None,
     "drafter request s p50 / max": lambda row: _seconds(row, "drafter_request_s", "p50", "max"),
-    "benefit": lambda row: row.get("benefit"),
+    "benefit": lambda row: f"{row['benefit']:.3g}" if "benefit" in row else None,
     "same text": lambda row: (
         row["same_as_plain"] is not None and f"{row['same_as_plain']:.0%}" or None
     ),

@@ -11,6 +11,7 @@ from typing import Any
 
 from minispec.bench.client import Endpoint
 from minispec.bench.processes import Server, usable_cores
+from minispec.bench.relay import Relay
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.errors import MinispecError
 from minispec.flags import to_flags
@@ -31,14 +32,24 @@ class Contender:
 class Rig(contextlib.ExitStack):
     """Servers start when a contender first needs them, and stop with the `with` block."""
 
-    def __init__(self, config: EngineConfig, speculative: SpeculativeConfig, folder: Path) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        speculative: SpeculativeConfig,
+        folder: Path,
+        latency_s: float = 0.0,
+    ) -> None:
         super().__init__()
         self.config = config
         self.speculative = speculative
         self.folder = folder
+        self.latency_s = latency_s
         self.threads = (config.threads or 1) * config.tensor_parallel_size
         self.draft_threads = speculative.threads or config.threads or 1
-        cores = usable_cores()
+        from minispec.engine.hardware import choose_device  # imports torch
+
+        self.on_gpu = choose_device(config.device).type == "cuda"
+        cores = [] if self.on_gpu else usable_cores()
         enough = len(cores) >= self.threads + self.draft_threads
         self.target_cores = cores[: self.threads] if len(cores) >= self.threads else []
         self.draft_cores = cores[self.threads :][: self.draft_threads] if enough else []
@@ -68,7 +79,10 @@ class Rig(contextlib.ExitStack):
         """A drafter with these extra flags, and the address at which it looks for its target."""
         if flags not in self._drafters:
             name = f"drafter-{len(self._drafters) + 1}"
-            address = f"ipc://{self._sockets}/{name}"
+            address = dialled = f"ipc://{self._sockets}/{name}"
+            if self.latency_s:
+                dialled += "-relay"
+                self.callback(Relay(dialled[6:], address[6:], self.latency_s).close)
             config = to_flags(self.speculative.drafter(self.config)) + to_flags(
                 self.speculative.drafting()
             )
@@ -77,7 +91,7 @@ class Rig(contextlib.ExitStack):
                 "-m",
                 "minispec.draft",
                 *config,
-                f"--target={address}",
+                f"--target={dialled}",
                 *flags,
             ]
             self._drafters[flags] = self.start(name, command, self.draft_cores), address
@@ -92,20 +106,27 @@ class Rig(contextlib.ExitStack):
         drafter_flags: Sequence[str] = (),
         **switch: Any,
     ) -> Contender:
-        """`method` is plain, standalone or a policy. `all_cores` adds the drafter's cores."""
+        """`method` is a policy, plain, standalone or ngram. `all_cores` adds the drafter's."""
         target, name = self.target, name or method
         threads = self.threads + (self.draft_threads if all_cores else 0)
         cores = self.target_cores + (self.draft_cores if all_cores else [])
-        contender = Contender(name, Endpoint(target.url), {"target": threads})
+        contender = Contender(
+            name,
+            Endpoint(target.url),
+            {"target": self.config.tensor_parallel_size if self.on_gpu else threads},
+        )
         settings = dataclasses.asdict(self.speculative)
         settings["trace"] = str(self.folder / f"trace-{name.replace(' ', '-')}.jsonl")
-        remote = method not in ("plain", "standalone")
+        remote = method not in ("plain", "standalone", "ngram")
         if remote:
             drafter, address = self.drafter(*drafter_flags)
             settings |= {"method": "remote", "policy": method, "listen": address}
             settings |= {"model": None, "quantization": None}
-            contender.devices["drafter"] = self.draft_threads
+            beside = self.speculative.device in (None, self.config.device)
+            contender.devices["drafter"] = int(not beside) if self.on_gpu else self.draft_threads
             contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None
+        elif method == "ngram":
+            settings |= {"method": "ngram", "model": None, "quantization": None}
         elif method == "plain":
             settings = {}
 

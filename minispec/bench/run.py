@@ -12,14 +12,15 @@ from minispec.bench import report
 from minispec.bench.client import Body, Endpoint
 from minispec.bench.measure import measure
 from minispec.bench.rig import Contender, Rig
+from minispec.bench.traces import Round, read_trace
 from minispec.bench.workloads import Workload
 from minispec.config import Config, EngineConfig, SpeculativeConfig
 from minispec.errors import ConfigError
-from minispec.flags import Parser, from_flags
+from minispec.flags import Parser, from_flags, parse_counts
 from minispec.options import option
 from minispec.spec.policy import POLICIES
 
-LOCAL_METHODS = ("plain", "standalone")
+LOCAL_METHODS = ("plain", "standalone", "ngram")
 METHODS = (*LOCAL_METHODS, *POLICIES)
 SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 
@@ -41,6 +42,9 @@ class RunConfig(Config):
     synthetic_acceptance: float | None = option(
         None, "for dummy weights: real passes, with each draft right at this rate", ge=0, le=1
     )
+    link_latency_ms: float = option(0.0, "added to each round trip to the drafter", ge=0)
+    target_price: float | None = option(None, "of a million output tokens, for the benefit", ge=0)
+    drafter_price: float = option(0.0, "of a million tokens for the drafter's own users", ge=0)
     url: str | None = option(None, "measure this OpenAI-compatible server, and start none")
     api_key: str | None = option(None, "for --url")
     output: str = option("bench-results", "the folder for results, plots, traces and logs")
@@ -69,16 +73,11 @@ class Benchmark:
         for method in () if config.url else self.methods:
             if method not in METHODS:
                 raise ConfigError(f"--methods: {method!r} is not one of {', '.join(METHODS)}")
-            if method != "plain" and not self.speculative.model:
+            if method not in ("plain", "ngram") and not self.speculative.model:
                 raise ConfigError(f"the method {method} needs --draft-model")
         self.concurrencies: list[int | None] = [None if config.request_rate else 1]
         if config.concurrency:
-            levels = [level.strip() for level in config.concurrency.split(",")]
-            if not all(level.isdecimal() and int(level) for level in levels):
-                raise ConfigError(
-                    f"--concurrency takes numbers like 1,4, not {config.concurrency!r}"
-                )
-            self.concurrencies = list(dict.fromkeys(map(int, levels)))
+            self.concurrencies = [*parse_counts("--concurrency", config.concurrency)]
         self.bodies = self.make_bodies(self.workload)
         if config.synthetic_acceptance is not None:  # both models write one token; the drafter errs
             self.bodies = [
@@ -88,7 +87,7 @@ class Benchmark:
 
     def rig(self) -> Rig:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
-        return Rig(self.engine, self.speculative, self.folder)
+        return Rig(self.engine, self.speculative, self.folder, self.config.link_latency_ms / 1000)
 
     def contenders(self, rig: Rig) -> list[Contender]:
         config = self.config
@@ -108,7 +107,14 @@ class Benchmark:
     def run(self, rig: Rig, contenders: Sequence[Contender]) -> list[report.Row]:
         print(f"Starting the servers; their logs are in {self.folder}", file=sys.stderr)
         rig.wait_until_healthy()
-        return report.record(self._progress(contenders), self.folder, self.settings)
+        rows = report.record(self._progress(contenders), self.folder, self.settings)
+        from minispec.bench import plots
+
+        plots.plot_results(rows, self.folder)
+        for trace in self.folder.glob("trace-*.jsonl"):
+            picture = self.folder / f"{trace.stem.replace('trace', 'timeline', 1)}.png"
+            plots.plot_timeline(_last_stretch(read_trace(trace)), picture)
+        return rows
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -125,6 +131,10 @@ class Benchmark:
         for rows in measure(contenders, self.bodies, levels, config.repeats, rate, workload.seed):
             for row in rows:
                 row["synthetic_acceptance"] = config.synthetic_acceptance
+                if config.target_price is not None:  # the paper's: revenue per device in 1,000 s
+                    revenue = config.target_price * row["output_tokens_per_s"]
+                    revenue += config.drafter_price * row["drafter_tokens_per_s"]
+                    row["benefit"] = revenue / 1000 / (sum(row["devices"].values()) or 1)
                 if workload.temperature:
                     row["same_as_plain"] = None
             yield rows
@@ -139,3 +149,9 @@ class Benchmark:
 
         files = ModelFiles(self.engine.model)
         return workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)
+
+
+def _last_stretch(rounds: list[Round]) -> list[Round]:
+    """Up to 24 rounds that follow the last prompt."""
+    start = max((index + 1 for index, each in enumerate(rounds[:-1]) if each.prefill), default=0)
+    return rounds[start : start + 24]

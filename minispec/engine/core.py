@@ -114,7 +114,9 @@ class Engine:
 
     def step(self, max_prefill_tokens: int | None = None) -> list[RequestOutput]:
         """Run one pass, and return the results that grew."""
-        running = self.scheduler.running
+        running = list(self.scheduler.running)
+        for request in running:
+            request.proposal, request.held = [], False
         self.proposer.propose([r for r in running if r.decoding and r.sampler.params.speculative])
         for request in running:
             del request.proposal[max(0, request.room) :]
@@ -125,8 +127,6 @@ class Engine:
         picked = self._run(work) if work else []
         results = {id(r): r for r in (self._completions[request].result for request, *_ in picked)}
         outcomes = [self._commit(*each) for each in picked]
-        for request in running:
-            request.proposal.clear()
         if work:
             outcomes = [o for o in outcomes if o.request.sampler.params.speculative]
             num_tokens = sum(item.end - item.start for item in work)

@@ -52,7 +52,7 @@ class Graphs:
         buffers, replay = self._graphs[shape]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor)
-        return replay()[torch.tensor(padded.logit_rows, dtype=torch.long, device=attention.device)]
+        return replay()[torch.tensor(padded.logit_rows, dtype=torch.long).to(attention.device)]
 
 
 def choose_shape(batch: Batch, block_size: int) -> Shape | None:

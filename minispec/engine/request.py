@@ -25,6 +25,7 @@ class Request:
     sampler: Sampler
     table: BlockTable
     proposal: list[Draft] = field(default_factory=list)
+    held: bool = False  # a proposer keeps it out of the coming step
     drafting: bool = False  # a drafter's session: its proposal is extended, not verified
     scored: int | None = None  # how many prompt tokens have their logprobs, while more are wanted
     cached_tokens: int | None = None  # found in the prefix cache at first admission

@@ -49,10 +49,15 @@ class Sampler:
             logits.copy_(torch.where(counts + in_prompt > 0, lowered, logits))
             logits -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
         if params.logit_bias:
-            logits[:, list(params.logit_bias)] += logits.new_tensor([*params.logit_bias.values()])
+            ids, bias = (
+                torch.tensor(each).to(logits.device)
+                for each in zip(*params.logit_bias.items(), strict=True)
+            )
+            logits[:, ids] += bias
         too_short = params.min_tokens - (len(tokens) + unseen - self.prompt_len)
         if too_short > 0 and self.end_tokens:
-            logits[:too_short, list(self.end_tokens)] = -torch.inf
+            ids = torch.tensor(list(self.end_tokens)).to(logits.device)
+            logits[:too_short].index_fill_(1, ids, -torch.inf)
 
     def _count(self, tokens: list[int], like: torch.Tensor) -> torch.Tensor:
         if self._counts is None:
@@ -60,7 +65,7 @@ class Sampler:
         border = max(self._counted, self.prompt_len)
         for row, new in enumerate((tokens[self._counted : border], tokens[border:])):
             if new:
-                ids = torch.tensor(new, device=like.device)
+                ids = torch.tensor(new).to(like.device)
                 self._counts[row].index_add_(0, ids, like.new_ones(len(new)))
         self._counted = len(tokens)
         return self._counts
@@ -105,7 +110,7 @@ def shared_noise(keys: list[int], positions: list[int], token_ids: torch.Tensor)
     Target and drafter compute the same noise, so the drafter can guess a seeded draw, and the
     target's draw does not depend on the drafter.
     """
-    key, position = torch.tensor([keys, positions], device=token_ids.device)[:, :, None]
+    key, position = torch.tensor([keys, positions]).to(token_ids.device)[:, :, None]
     bits = _mix(_mix(key + position * _GOLDEN) + token_ids * _GOLDEN)
     return ((bits & (2**23 - 1)).float() + 0.5) / 2**23
 

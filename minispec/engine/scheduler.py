@@ -6,7 +6,7 @@ from typing import NamedTuple
 from minispec.engine.request import Request
 from minispec.kvcache.blocks import BlockPool
 
-SCORING_CHUNK = 256  # scoring a prompt takes a row of logits for each token
+SCORING_TOKENS = 256  # in a step: scoring a prompt takes a row of logits for each token
 SHORT_CATCH_UP = 8  # up to this many uncomputed committed tokens count as decoding
 
 
@@ -66,9 +66,9 @@ class Scheduler:
         """Allocate blocks for the next step. Requests that are only catching up share a limit."""
         work: list[Work] = []
         budget = self.max_tokens
-        prefill = max_prefill_tokens or budget
+        prefill, scoring = max_prefill_tokens or budget, SCORING_TOKENS
         preemptions = self.preemptions
-        queue = list(self.running)[::-1]
+        queue = [request for request in reversed(self.running) if not request.held]
         while budget and len(work) < self.max_seqs:
             if queue:
                 request = queue.pop()
@@ -80,10 +80,13 @@ class Scheduler:
                 break
             catching_up = len(request.tokens) - request.table.computed > SHORT_CATCH_UP
             share = max(1, budget - len(queue))  # leave a token for each running request to come
+            share = share if request.scored is None else min(share, scoring)
             if item := self._fit(request, min(share, prefill) if catching_up else share):
                 work.append(item)
-                budget -= item.end - item.start
-                prefill -= item.end - item.start if catching_up else 0
+                count = item.end - item.start
+                budget -= count
+                prefill -= count if catching_up else 0
+                scoring -= 0 if request.scored is None else count
         return work
 
     def _admit(self) -> bool:
@@ -107,8 +110,6 @@ class Scheduler:
     def _fit(self, request: Request, budget: int) -> Work | None:
         start = request.table.computed
         end = min(request.length, start + budget)
-        if request.scored is not None:
-            end = min(end, start + SCORING_CHUNK)
         if not request.drafting:  # verify only the drafts that fit, and evict nobody for them
             capacity = (len(request.table.blocks) + self.pool.num_free) * self.pool.block_size
             del request.proposal[max(0, min(end, capacity) - len(request.tokens)) :]
@@ -148,7 +149,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        request.proposal.clear()
+        request.proposal, request.held = [], False
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1

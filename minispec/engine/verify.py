@@ -41,7 +41,7 @@ def pick_tokens(
         first += count
     picks = logits.argmax(-1)
     for rows in groups.values():
-        numbers = torch.tensor([row.number for row in rows], device=logits.device)
+        numbers = torch.tensor([row.number for row in rows]).to(logits.device)
         picks[numbers] = _sample(logits[numbers], rows, generator)
     return picks
 
@@ -77,8 +77,10 @@ def rejection_sample(
         return draw(p, fresh_noise(p, generator))
     ids = [[*draft.q_ids, *[0] * (width - len(draft.q_ids))] for draft in drafts]
     probs = [[*draft.q_probs, *[0.0] * (width - len(draft.q_ids))] for draft in drafts]
-    q = torch.zeros_like(p).scatter_add_(1, torch.tensor(ids, device=p.device), p.new_tensor(probs))
-    x = torch.tensor([draft.token for draft in drafts], device=p.device)
+    q = torch.zeros_like(p).scatter_add_(
+        1, torch.tensor(ids).to(p.device), torch.tensor(probs).to(p)
+    )
+    x = torch.tensor([draft.token for draft in drafts]).to(p.device)
     p_x, q_x = p.gather(1, x[:, None])[:, 0], q.gather(1, x[:, None])[:, 0]
     # A row without q is never accepted here, and its residual is p itself.
     accept = (q_x > 0) & (fresh_noise(p_x, generator) * q_x < p_x)

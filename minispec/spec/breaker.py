@@ -26,6 +26,11 @@ class Breaker:
         """Drafts came in time."""
         self._misses, self._backoff = 0, 1
 
+    def close_if_probing(self, now_s: float) -> None:
+        """Drafts came that nobody waited for. A policy that never waits has no other hits."""
+        if self.state(now_s) == "probing":
+            self._misses = 0  # the back-off stays until a wait is met
+
     def miss(self, now_s: float) -> bool:
         """A wait ran out. Returns whether that opened the breaker."""
         self._misses += 1

@@ -1,9 +1,10 @@
 """Live measurements of what rounds cost and yield."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from minispec.engine.proposer import Step
-from minispec.spec.policy import Measurements
+from minispec.spec.plan import Measurements
 
 CAP_STEPS = 4
 CAP_FLOOR_S = 0.06
@@ -27,16 +28,23 @@ class Meter:
         self.num_drafts = num_drafts
         self.verify_s = Average(0.2)
         self.draft_s = Average(0.2)
+        self.plain_s: dict[int, Average] = defaultdict(lambda: Average(0.2))  # by batch size
         # L starts halfway, so that one early rejection does not stop all waiting for drafts.
         self.accepted_length = Average(0.05, value=1 + num_drafts / 2, samples=2)
         self._last_step_s = 0.0
 
-    def observe(self, step: Step) -> None:
-        self._last_step_s = step.duration_s
-        if not step.prefill:
-            self.verify_s.add(step.duration_s)
-        if gains := [outcome.accepted + 1 for outcome in step.outcomes if outcome.drafted]:
+    def record(
+        self, seconds: float, outcomes: Sequence[tuple[int, int]], prefill: bool = False
+    ) -> None:
+        """One pass, with each request's numbers of drafted and accepted tokens."""
+        self._last_step_s = seconds
+        gains = [accepted + 1 for drafted, accepted in outcomes if drafted]
+        if gains:
             self.accepted_length.add(sum(gains) / len(gains))
+        if not prefill:
+            self.verify_s.add(seconds)
+            if not gains:
+                self.plain_s[len(outcomes)].add(seconds)
 
     def measurements(self, rollback_ratio: float, batch_size: int) -> Measurements:
         return Measurements(
@@ -46,6 +54,7 @@ class Meter:
             rollback_ratio,
             self.num_drafts,
             batch_size,
+            self.plain_s[batch_size].value,
         )
 
     @property

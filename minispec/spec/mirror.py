@@ -1,5 +1,6 @@
 """The target's view of one session: what the drafter has been told, and what it has guessed."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Mirror:
         self.rollback = True  # the drafter's last guesses were wrong, or it has made none
         self.heard = False  # the drafter has replied at least once
         self.reading = False  # it is still catching up with the context
+        self.verified_s = -math.inf
         self.repair: Repair | None = None  # being timed
         self._told = 0  # how many committed tokens were sent
         self._ahead = 0
@@ -61,7 +63,11 @@ class Mirror:
         decided = tokens[start : start + len(drafts)]
         fits = all(draft.token == token for draft, token in zip(drafts, decided, strict=False))
         self.drafts = drafts[len(decided) :] if fits else []
-        self.rollback |= not fits
+        # Until the drafter is told of the commit, its newest guesses decide; after that, a reply
+        # that fits is only the repair.
+        self.rollback = not fits or (
+            self.rollback and not (self.heard and self._told < len(tokens))
+        )
         self._base = len(tokens)
         return fits
 

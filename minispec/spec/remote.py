@@ -13,7 +13,8 @@ from minispec.net.messages import MAX_AHEAD, Hello, Replies, Reply
 from minispec.net.transport import Transport
 from minispec.spec.meter import Meter
 from minispec.spec.mirror import Mirror, Repair, well_formed
-from minispec.spec.policy import Plan, make_policy
+from minispec.spec.plan import Plan
+from minispec.spec.policy import make_policy
 from minispec.spec.roster import Roster, Seat
 from minispec.spec.trace import Trace
 
@@ -61,13 +62,16 @@ class RemoteProposer(Proposer):
         self.measured = self.meter.measurements(rollbacks / len(placed), len(placed))
         self.plan = plan = self.policy.plan(self.measured)
         for seat, mirror in placed:
-            # Past this round's proposal come a guess at the bonus token and the next proposal.
-            proposing = plan.wait_for_repairs or not mirror.rollback or mirror.drafts
-            self._update(seat, mirror, plan.num_drafts * (2 if proposing else 1) + 1)
+            self._update(seat, mirror, plan.ahead(mirror.rollback and not mirror.drafts))
+            mirror.request.held = True
         self.roster.send(self.measured.drafting_is_bottleneck)
-        self._wait([(seat, mirror) for seat, mirror in placed if self._awaited(seat, mirror)])
-        for _, mirror in placed:
-            mirror.request.proposal = mirror.drafts[: plan.num_drafts]
+        verified = plan.verified(sorted(placed, key=lambda pair: pair[1].verified_s))
+        self._wait([(seat, mirror) for seat, mirror in verified if self._awaited(seat, mirror)])
+        for seat, mirror in verified:
+            mirror.request.proposal, mirror.request.held = mirror.drafts[: plan.num_drafts], False
+            mirror.verified_s = self.clock()
+            if mirror.drafts and not plan.waits(mirror.rollback):
+                seat.breaker.close_if_probing(self.clock())
 
     def begin(self, requests: Sequence[Request]) -> None:
         """Send new prompts now, so that both sides read them at once."""
@@ -76,7 +80,8 @@ class RemoteProposer(Proposer):
         self.roster.send(self.measured.drafting_is_bottleneck)
 
     def observe(self, step: Step) -> None:
-        self.meter.observe(step)
+        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
+        self.meter.record(step.duration_s, outcomes, step.prefill)
         for outcome in step.outcomes:
             if outcome.request in self.roster.placed:
                 self.roster.placed[outcome.request][1].advance()
@@ -139,7 +144,7 @@ class RemoteProposer(Proposer):
             or seat.breaker.state(self.clock()) != "closed"
         ):
             return False
-        return self.plan.wait_for_repairs if mirror.rollback else self.plan.wait_for_continuations
+        return self.plan.waits(mirror.rollback)
 
     def _wait(self, awaited: list[tuple[Seat, Mirror]]) -> None:
         started = self.clock()

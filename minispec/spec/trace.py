@@ -1,12 +1,14 @@
 """Writes a trace: one JSON line a round. docs/traces.md has the fields."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from minispec.engine.proposer import Step
 from minispec.errors import ConfigError
+
+if TYPE_CHECKING:  # reading a trace needs no torch
+    from minispec.engine.proposer import Step
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ class Trace:
         except OSError as error:
             raise ConfigError(f"cannot write the trace: {error}") from error
 
-    def round(self, step: Step, **fields: Any) -> None:
+    def round(self, step: "Step", **fields: Any) -> None:
         if self._file is None:
             return
         line = {

@@ -158,6 +158,7 @@ def test_tokenizer_routes(server, tokenizer):
         {"logprobs": schemas.MAX_LOGPROBS + 1},
         {"stop": ["x"] * (schemas.MAX_STOP_STRINGS + 1)},
         {"stop": 5},
+        {"logprobs": 100, "n": 8, "max_tokens": LONG},
         {"logit_bias": {"word": 1}},
         {"logit_bias": {str(VOCAB): 1}},
         {"prompt": [VOCAB]},
@@ -272,6 +273,15 @@ def test_a_reader_that_reads_nothing_stalls_nobody(server):
     with hang_up_later(server, prompt=PROMPT, max_tokens=400, n=7, logprobs=100, stream=True):
         eventually(lambda: server.metric("vllm:generation_tokens_total") == before + 2800)
         assert server.complete(PROMPT)["usage"]["completion_tokens"] == 40
+
+
+def test_requests_are_served_while_a_huge_text_is_tokenized(server):
+    served = 0
+    with ThreadPoolExecutor() as pool:
+        huge = pool.submit(server.post, "/tokenize", prompt="the in er " * 300_000)
+        while not huge.done():
+            served += server.complete(PROMPT, 1)["usage"]["completion_tokens"]
+    assert huge.result().json()["count"] > 1_000_000 and served > 10
 
 
 def test_metrics_and_the_log_count_tokens_and_hold_no_text(server):

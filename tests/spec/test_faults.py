@@ -60,6 +60,22 @@ def test_parallel_never_waits_until_drafting_is_the_bottleneck(target, drafter):
     )
 
 
+def test_a_late_guess_from_before_a_repair_is_no_second_rollback(target):
+    world = World(target, speculative={"policy": "parallel"})
+    world.network.latency_s = 0.015  # so that wrong continuations are still on their way
+    world.add_drafter(target, 0.02, DrafterConfig(synthetic_acceptance=0.7))
+    wrong_flags, propose = [], world.proposer.propose
+
+    def spy(requests):
+        placed = world.proposer.roster.placed.values()
+        wrong_flags.extend(mirror.rollback for _, mirror in placed if mirror.drafts)
+        propose(requests)
+
+    world.proposer.propose = spy
+    generate(world.engine, [PROMPT], greedy(150, logit_bias={9: 100}))
+    assert len(wrong_flags) > 20 and not any(wrong_flags)
+
+
 def test_hybrid_switches_with_the_rollback_ratio(target, drafter):
     world = World(target)
     world.add_drafter(drafter)

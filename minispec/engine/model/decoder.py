@@ -5,6 +5,7 @@ vocabulary. Each block ends with a sum over the ranks, after which all have the 
 """
 
 import torch
+from tqdm import tqdm
 
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.attention import Attend, CacheShape
@@ -29,7 +30,9 @@ class Decoder:
         self.head = kernels.linear(
             weights.read("lm_head.weight", *table) if stored_head else self.embedding
         )
-        self.layers = [Layer(arch, weights, kernels, shard, i) for i in range(arch.num_layers)]
+        hide = True if shard.rank else None  # None: unless there is a terminal
+        progress = tqdm(range(arch.num_layers), "loading", leave=False, disable=hide, delay=2)
+        self.layers = [Layer(arch, weights, kernels, shard, index) for index in progress]
         self.norm = kernels.norm(
             weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
         )

@@ -28,6 +28,14 @@ class Job:
         return bool(self.results) and all(result.finished for result in self.results)
 
 
+class CheckedPrompt(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def max_len(self) -> int: ...
+
+
 class TextCodec(Protocol):
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
@@ -53,7 +61,7 @@ class Backend(Protocol):
     @property
     def tokenizer(self) -> TextCodec: ...
 
-    def check(self, prompt: Mapping[str, Any], params: SamplingParams) -> Any:
+    def check(self, prompt: Mapping[str, Any], params: SamplingParams) -> CheckedPrompt:
         """Tokenize and validate, or raise RequestError."""
 
     def submit(self, job: Job) -> None:

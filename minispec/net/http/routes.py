@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -13,10 +13,11 @@ from starlette.requests import ClientDisconnect
 from minispec.config import ServerConfig
 from minispec.errors import MinispecError, RequestError
 from minispec.net.http import schemas
-from minispec.net.http.backend import Backend, Job
+from minispec.net.http.backend import Backend, CheckedPrompt, Job
 from minispec.net.http.render import Renderer
 from minispec.net.http.responses import JobResponse, error_response, json_response, status_of
 from minispec.net.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from minispec.params import SamplingParams
 
 
 def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
@@ -125,12 +126,30 @@ class Api:
         if count > limit:
             raise RequestError(f"n times the number of prompts is {count}; the limit is {limit}")
         job = Job([self.backend.check(prompt, params) for prompt in prompts], count, body.stream)
+        _check_size(job.prompts, params)
         renderer = Renderer(body, self.name, self.backend.tokenizer, self.config.reasoning_parser)
         return JobResponse(self.backend, job, renderer)
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in (self.name, self.backend.model):
             raise HTTPException(404, f"model {name!r:.200} does not exist; this is {self.name!r}")
+
+
+def _check_size(prompts: Sequence[CheckedPrompt], params: SamplingParams) -> None:
+    """Results stay in memory until they are sent, so the product of the limits has one too."""
+    given = sum(len(prompt.tokens) for prompt in prompts)
+    new = params.n * (sum(prompt.max_len for prompt in prompts) - given)
+    scored = ((params.n * given, params.prompt_logprobs), (new, params.logprobs))
+    logprobs = sum(count * (top + 1) for count, top in scored if top is not None)
+    for name, count, limit in (
+        ("tokens", params.n * given + new, schemas.MAX_TOTAL_TOKENS),
+        ("logprobs", logprobs, schemas.MAX_TOTAL_LOGPROBS),
+    ):
+        if count > limit:
+            raise RequestError(
+                f"this request could reach {count} {name}, and the limit is {limit}; lower "
+                "max_tokens, n or the number of prompts"
+            )
 
 
 async def _read(request: Request) -> bytes:

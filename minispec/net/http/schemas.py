@@ -18,6 +18,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LISTED_TOKENS = 4096  # in stop_token_ids or logit_bias
 MAX_LOGPROBS = 100
+MAX_TOTAL_TOKENS = 2**25  # that the sequences of one request can reach together
+MAX_TOTAL_LOGPROBS = 2**22
 
 # Fields that cannot change an answer.
 IGNORED = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"}

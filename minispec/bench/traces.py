@@ -1,0 +1,42 @@
+"""Reads the traces that `--trace` writes."""
+
+from pathlib import Path
+
+import msgspec
+
+from minispec.errors import ConfigError
+from minispec.spec.trace import VERSION
+
+
+class Round(msgspec.Struct):
+    version: int
+    start_s: float
+    verify_s: float
+    wait_s: float
+    mode: str
+    prefill: bool
+    tokens: int
+    drafted: list[int]
+    accepted: list[int]
+    drafter_steps: list[tuple[float, float]]
+    rollback_ratio: float | None = None
+    critical_ratio: float | None = None
+
+
+def read_trace(path: str | Path) -> list[Round]:
+    try:
+        lines = Path(path).read_bytes().split(b"\n")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    rounds = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rounds += [msgspec.json.decode(line, type=Round)] if line.strip() else []
+        except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+            if number < len(lines) or not rounds:  # a last line without its end is being written
+                raise ConfigError(f"{path}, line {number}: not a trace: {error}") from None
+    if not rounds:
+        raise ConfigError(f"{path} holds no rounds")
+    if (newest := max(each.version for each in rounds)) > VERSION:
+        raise ConfigError(f"{path} has version {newest}; this release reads up to {VERSION}")
+    return rounds

@@ -1,0 +1,54 @@
+"""Prompt lookup: propose what followed the last few tokens when they occurred before."""
+
+from collections.abc import Sequence
+
+from minispec.config import SpeculativeConfig
+from minispec.engine.proposer import Proposer, Step
+from minispec.engine.request import Draft, Request
+from minispec.spec.trace import Trace
+
+SIZES = (4, 3, 2)  # the longest match wins, and of equal ones the latest
+
+
+class Index:
+    """Where each n-gram of a growing sequence last ended."""
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def continuation(self, tokens: list[int], count: int) -> list[int]:
+        for end in range(self._indexed, len(tokens)):
+            self._ends.update(
+                {tuple(tokens[end - size : end]): end for size in SIZES if size <= end}
+            )
+        self._indexed = len(tokens)
+        for size in SIZES:
+            if start := self._ends.get(tuple(tokens[-size:])):
+                found = tokens[start : start + count]
+                return (found * count)[:count]  # a match that runs into the end is a loop
+        return []
+
+
+class NgramProposer(Proposer):
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self.count = config.num_speculative_tokens
+        self.trace = Trace(config.trace)
+        self._indexes: dict[Request, Index] = {}
+
+    def propose(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            index = self._indexes.setdefault(request, Index())
+            request.proposal = list(map(Draft, index.continuation(request.tokens, self.count)))
+
+    def observe(self, step: Step) -> None:
+        self.trace.round(step, mode="ngram", wait_s=0.0, drafter_steps=[])
+
+    def release(self, request: Request) -> None:
+        self._indexes.pop(request, None)
+
+    def close(self) -> None:
+        self.trace.close()
+
+    def status(self) -> dict[str, float | str]:
+        return {"mode": "ngram"}

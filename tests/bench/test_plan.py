@@ -1,0 +1,55 @@
+"""The planner against the paper's equations, and against real engines on a fake clock."""
+
+import pytest
+
+from minispec.bench.plan import (
+    PlanConfig,
+    curve,
+    ordinary_throughput,
+    parallel_throughput,
+    predict,
+    throughput,
+)
+from minispec.bench.simulate import System, simulate
+from minispec.config import DrafterConfig
+from minispec.spec.plan import Measurements
+from minispec.spec.policy import POLICIES
+from tests.support.engines import generate, greedy
+from tests.support.world import World
+
+FLAT = System(curve({1: 0.03}), curve({1: 0.005}), 0.7)
+
+
+def test_large_batches_follow_equations_1_to_3():
+    ordinary, parallel = (
+        simulate(FLAT, POLICIES[name], 3, 64) for name in ("ordinary", "parallel")
+    )
+    length = 1 + 0.7 + 0.7**2 + 0.7**3
+    assert ordinary.tokens_per_s == pytest.approx(64 * length / 0.045, rel=0.02)
+    equation_2 = parallel_throughput(64, length, parallel.rollback_ratio, 0.03)
+    assert parallel.tokens_per_s == pytest.approx(equation_2, rel=0.02)
+    critical = Measurements(0.03, 0.005, length, 0, 3).critical_ratio
+    equation_1 = ordinary_throughput(64, length, 4, 0.03, 0.005)
+    assert parallel_throughput(64, length, critical, 0.03) == pytest.approx(equation_1)
+
+
+@pytest.mark.parametrize(("batch", "draft_s", "round_trip_s"), [(1, 0.015, 0.001), (4, 0.03, 0.04)])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_simulator_agrees_with_the_engines(target, policy, batch, draft_s, round_trip_s):
+    cost = curve({1: 0.1, 16: 0.16})
+    world = World(target, step_s=cost, speculative={"policy": policy}, block_size=16)
+    world.network.latency_s = round_trip_s / 2
+    world.add_drafter(target, draft_s, DrafterConfig(synthetic_acceptance=0.75), block_size=16)
+    started, count = world.now, 600 // batch
+    generate(world.engine, [[5]] * batch, greedy(count, logit_bias={9: 100}))
+    predicted = throughput(System(cost, curve({1: draft_s}), 0.75, round_trip_s), policy, 3, batch)
+    assert batch * count / (world.now - started) == pytest.approx(predicted, rel=0.12)
+
+
+def test_the_batch_follows_from_the_rate_by_littles_law():
+    settings = {"target_ms": "20", "drafter_ms": "2", "acceptance": 0.8, "output_len": 100}
+    [row] = predict(PlanConfig(**settings, methods="plain", request_rate=9.9, target_cost=3.6))
+    assert (row["batch"], row["latency_s"]) == (20, pytest.approx(2.0))
+    assert row["cost_per_million_tokens"] == pytest.approx(1000 / 990)
+    plain, local = predict(PlanConfig(**settings, methods="plain,standalone", request_rate=80))
+    assert plain["latency_s"] == float("inf") and local["best"] and local["drafts"] > 3

@@ -1,0 +1,35 @@
+"""Test the paper's central claim in simulation: do ordinary and parallel cross at r = r*?"""
+
+from minispec.bench.plan import curve, ordinary_throughput, parallel_throughput
+from minispec.bench.report import table
+from minispec.bench.simulate import System, simulate
+from minispec.spec.plan import Measurements
+from minispec.spec.policy import POLICIES
+
+TARGET_S, DRAFT_S, DRAFTS = 0.030, 0.005, 3  # flat, as on a GPU
+
+
+def compare(batch: int, acceptance: float) -> dict:
+    system = System(curve({1: TARGET_S}), curve({1: DRAFT_S}), acceptance)
+    ordinary, parallel, hybrid = (
+        simulate(system, POLICIES[name], DRAFTS, batch)
+        for name in ("ordinary", "parallel", "hybrid")
+    )
+    length, ratio = ordinary.accepted_length, parallel.rollback_ratio
+    return {
+        "batch": batch,
+        "acceptance": acceptance,
+        "r in parallel": ratio,
+        "r in ordinary": ordinary.rollback_ratio,
+        "r*": Measurements(TARGET_S, DRAFT_S, length, ratio, DRAFTS).critical_ratio,
+        "Eq. 2 / Eq. 1": parallel_throughput(batch, length, ratio, TARGET_S)
+        / ordinary_throughput(batch, length, DRAFTS + 1, TARGET_S, DRAFT_S),
+        "parallel / ordinary": parallel.tokens_per_s / ordinary.tokens_per_s,
+        "hybrid / better": hybrid.tokens_per_s / max(ordinary.tokens_per_s, parallel.tokens_per_s),
+    }
+
+
+if __name__ == "__main__":
+    rates = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+    rows = [compare(batch, rate) for batch in (32, 128, 1) for rate in rates]
+    print(table(rows, {name: lambda row, name=name: row[name] for name in rows[0]}))

@@ -9,6 +9,7 @@ from minispec.errors import ConfigError
 from minispec.options import check_names, check_options, option
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+DRAFTS, AUTO_DRAFTS = 3, 7
 SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU
 
 
@@ -90,9 +91,14 @@ class SpeculativeConfig(Config):
         None, "for --draft-model", choices=("int8",), flag="draft-quantization"
     )
     policy: Any = option(
-        "hybrid", "ordinary, parallel, hybrid, pearl or minedraft", flag="spec-policy"
+        "auto", "auto, ordinary, parallel, hybrid, pearl or minedraft", flag="spec-policy"
     )
-    num_speculative_tokens: int = option(3, "drafts a round", ge=1, le=31)
+    num_speculative_tokens: int | None = option(
+        None,
+        f"drafts a round (default: {DRAFTS}); for auto, an upper bound (default: {AUTO_DRAFTS})",
+        ge=1,
+        le=31,
+    )
     draft_timeout_ms: float | None = option(
         None, "longest wait for drafts (default: 4 target steps, at least 60 ms)", gt=0, le=600_000
     )
@@ -138,6 +144,11 @@ class SpeculativeConfig(Config):
                 "draft quantization needs a draft model; a remote drafter sets its own"
             )
 
+    @property
+    def num_drafts(self) -> int:
+        chosen = self.policy == "auto" and self.method != "ngram"
+        return self.num_speculative_tokens or (AUTO_DRAFTS if chosen else DRAFTS)
+
     def drafting(self) -> "DrafterConfig":
         return DrafterConfig(
             context_keep_ratio=self.context_keep_ratio,
@@ -171,6 +182,9 @@ class DrafterConfig(Config):
     target: Sequence[str] = option((), "a target's --draft-listen address; may be repeated")
     fairness_interval: int = option(
         10, "a step for its own users after this many speculative steps", ge=1
+    )
+    max_branches: int = option(
+        8, "outcomes of a verification to draft for in one spare step; 0 for none", ge=0, le=256
     )
     context_keep_ratio: Any = option(
         1.0, "share of a long prompt to keep, half from each end; auto compresses under load"

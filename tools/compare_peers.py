@@ -29,7 +29,7 @@ def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
         command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
         if name.endswith("draft"):
             command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]
-            command += ["--spec-draft-n-max", rig.speculative.num_speculative_tokens]
+            command += ["--spec-draft-n-max", rig.speculative.num_speculative_tokens or 3]
             command += ["--spec-draft-p-min", 0]
     else:
         script = Path(__file__).with_name("transformers_server.py")

@@ -90,7 +90,7 @@ def predict(config: PlanConfig) -> list[dict[str, Any]]:
 
 
 def _lengths(method: str, lengths: list[int]) -> list[int]:
-    return lengths[:1] if method in ("plain", "pearl") else lengths
+    return [max(lengths)] if method in ("plain", "pearl", "auto") else lengths
 
 
 def _row(
@@ -118,7 +118,7 @@ def _row(
         hourly += config.drafter_cost / config.targets
     return {
         "method": method,
-        "drafts": None if method in ("plain", "pearl") else count,
+        "drafts": None if method in ("plain", "pearl", "auto") else count,
         "batch": batch,
         "output_tokens_per_s": total,
         "latency_s": latency_s,

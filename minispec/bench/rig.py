@@ -16,6 +16,8 @@ from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.errors import MinispecError
 from minispec.flags import to_flags
 
+LOCAL_METHODS = ("plain", "standalone", "standalone-auto", "ngram")
+
 
 @dataclass
 class Contender:
@@ -106,7 +108,7 @@ class Rig(contextlib.ExitStack):
         drafter_flags: Sequence[str] = (),
         **switch: Any,
     ) -> Contender:
-        """`method` is a policy, plain, standalone or ngram. `all_cores` adds the drafter's."""
+        """`method` is a policy or one of `LOCAL_METHODS`. `all_cores` adds the drafter's."""
         target, name = self.target, name or method
         threads = self.threads + (self.draft_threads if all_cores else 0)
         cores = self.target_cores + (self.draft_cores if all_cores else [])
@@ -117,7 +119,7 @@ class Rig(contextlib.ExitStack):
         )
         settings = dataclasses.asdict(self.speculative)
         settings["trace"] = str(self.folder / f"trace-{name.replace(' ', '-')}.jsonl")
-        remote = method not in ("plain", "standalone", "ngram")
+        remote = method not in LOCAL_METHODS
         if remote:
             drafter, address = self.drafter(*drafter_flags)
             settings |= {"method": "remote", "policy": method, "listen": address}
@@ -129,6 +131,8 @@ class Rig(contextlib.ExitStack):
             settings |= {"method": "ngram", "model": None, "quantization": None}
         elif method == "plain":
             settings = {}
+        elif method == "standalone":
+            settings["policy"] = "ordinary"
 
         def prepare() -> None:
             body = {

@@ -11,7 +11,7 @@ from typing import Any
 from minispec.bench import report
 from minispec.bench.client import Body, Endpoint
 from minispec.bench.measure import measure
-from minispec.bench.rig import Contender, Rig
+from minispec.bench.rig import LOCAL_METHODS, Contender, Rig
 from minispec.bench.traces import Round, read_trace
 from minispec.bench.workloads import Workload
 from minispec.config import Config, EngineConfig, SpeculativeConfig
@@ -20,7 +20,6 @@ from minispec.flags import Parser, from_flags, parse_counts
 from minispec.options import option
 from minispec.spec.policy import POLICIES
 
-LOCAL_METHODS = ("plain", "standalone", "ngram")
 METHODS = (*LOCAL_METHODS, *POLICIES)
 SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 
@@ -29,7 +28,7 @@ SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 class RunConfig(Config):
     """How to measure."""
 
-    methods: str = option("plain,hybrid", f"a comma-separated list of {', '.join(METHODS)}")
+    methods: str = option("plain,hybrid,auto", f"a comma-separated list of {', '.join(METHODS)}")
     concurrency: str | None = option(
         None, "a comma-separated list of numbers of clients (default: 1, or no cap with a rate)"
     )

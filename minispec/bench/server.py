@@ -1,6 +1,7 @@
 """The target that benchmarks start: the real server, plus a route that changes its method.
 
-One process serves every method, so all of them use the same weights in the same memory.
+One process serves every method, so all of them use the same weights in the same memory. A
+method keeps its measurements from turn to turn, as it would in a server of its own.
 """
 
 import asyncio
@@ -20,6 +21,10 @@ from minispec.net.http.responses import json_response
 from minispec.net.http.routes import create_app
 from minispec.server.lifecycle import claim_port, serve
 from minispec.server.worker import Worker
+from minispec.spec.local import LocalProposer
+from minispec.spec.meter import Meter
+from minispec.spec.plan import Policy
+from minispec.spec.remote import RemoteProposer
 
 
 class Switch:
@@ -27,6 +32,7 @@ class Switch:
         self.worker = worker
         self.engine = worker.engine
         self._draft_engines: dict[EngineConfig, Engine] = {}
+        self._learnt: dict[str, tuple[Meter, Policy]] = {}
 
     async def route(self, request: Request) -> Response:
         settings, done = await request.json(), Future[None]()
@@ -46,7 +52,11 @@ class Switch:
         engine = self.engine
         engine.use(Proposer())  # frees the link's address
         config = SpeculativeConfig.from_dict(speculative)
-        engine.use(build_proposer(engine.config, config, self._draft_engine))
+        proposer = build_proposer(engine.config, config, self._draft_engine)
+        if isinstance(proposer, RemoteProposer | LocalProposer):
+            learnt = (proposer.meter, proposer.policy)
+            proposer.meter, proposer.policy = self._learnt.setdefault(repr(config), learnt)
+        engine.use(proposer)
         torch.set_num_threads(threads)
         if not keep_cache:
             for each in (engine, *self._draft_engines.values()):

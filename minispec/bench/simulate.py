@@ -1,7 +1,8 @@
 """Simulates targets and one drafter from step costs alone, under the real policies and meter.
 
 Each guess is right with one probability, independently. Batches are constant, prompts and the
-drafter's own users cost nothing, and no breaker opens.
+drafter's own users cost nothing, and no breaker opens. `auto` chooses its lengths and waits, but
+has neither confidences nor branches here, so its figures are a floor.
 """
 
 import heapq
@@ -10,9 +11,10 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from minispec.spec.auto import Offer, Schedule
 from minispec.spec.meter import Meter
 from minispec.spec.plan import Plan, Policy
 
@@ -142,6 +144,7 @@ class _Target:
         self.streams = [Stream() for _ in range(batch)]  # least recently verified first
         self.plan = Plan("plain", 0)
         self._round = 0
+        self._started_s = self._due_s = 0.0  # of this round, and of the next drafts
         self._waiting = False
 
     def start_round(self) -> None:
@@ -151,13 +154,19 @@ class _Target:
             totals.requests + len(streams),
             totals.rollbacks + rollbacks,
         )
+        measured = self.meter.measurements(rollbacks / len(streams), len(streams))
+        system = world.system
+        step_s = system.drafter_s(len(streams))
+        self._due_s = totals.seconds + system.round_trip_s + step_s
         self.plan = plan = self.policy.plan(
-            self.meter.measurements(rollbacks / len(streams), len(streams))
+            replace(measured, acceptance=system.acceptance, step_s=step_s)
         )
+        self._started_s = totals.seconds
         for stream in streams:
             if stream.rollback and not stream.asked and plan.num_drafts:
                 stream.asked = (totals.seconds, stream.committed)
-        updates = [(s, s.committed, plan.ahead(s.rollback)) for s in streams]
+        far = isinstance(plan, Schedule)
+        updates = [(s, s.committed, plan.ahead(s.rollback and not far)) for s in streams]
         world.after(world.system.round_trip_s / 2, partial(world.update, self, updates))
         self._waiting = True
         world.after(self.meter.cap_s, partial(self._verify, self._round))
@@ -173,8 +182,17 @@ class _Target:
                 self.meter.draft_s.add((now - stream.asked[0]) / (chain.end - stream.asked[1]))
                 stream.asked = None
         awaited = (s for s in plan.verified(self.streams) if plan.waits(self._was_wrong(s)))
-        if all(stream.drafts >= plan.num_drafts for stream in awaited):
+        if isinstance(plan, Schedule):
+            next_s = max(self._due_s - now, plan.measured.step_s)
+            if self._waiting and not plan.patience(self._offers(), next_s):
+                self._verify(self._round)
+        elif all(stream.drafts >= plan.num_drafts for stream in awaited):
             self._verify(self._round)
+
+    def _offers(self) -> list[Offer]:
+        chance, limit = self.world.system.acceptance, self.plan.num_drafts
+        counts = (min(stream.drafts, limit) for stream in self.streams)
+        return [Offer([chance] * count, limit - count, True) for count in counts]
 
     def _was_wrong(self, stream: Stream) -> bool:
         return stream.rollback or stream.asked is not None and stream.asked[1] == stream.committed
@@ -182,9 +200,12 @@ class _Target:
     def _verify(self, number: int) -> None:
         if self._waiting and number == self._round:
             self._waiting, self._round = False, number + 1
-            work = []
-            for stream in self.plan.verified(self.streams):
-                drafts = min(stream.drafts, self.plan.num_drafts)
+            plan, work = self.plan, []
+            streams = plan.verified(self.streams)
+            lengths = [min(stream.drafts, plan.num_drafts) for stream in streams]
+            if isinstance(plan, Schedule):
+                lengths = plan.lengths(self._offers())
+            for stream, drafts in zip(streams, lengths, strict=True):
                 work.append(
                     (stream, drafts, int(max(0, min(drafts, stream.seen.wrong - stream.committed))))
                 )
@@ -199,7 +220,9 @@ class _Target:
             totals.tokens += accepted + 1
             totals.accepted += accepted
             totals.drafted_requests += drafts > 0
-        self.meter.record(seconds, [(drafts, accepted) for _, drafts, accepted in work])
+        outcomes = [(drafts, accepted) for _, drafts, accepted in work]
+        tokens = sum(1 + drafts for drafts, _ in outcomes)
+        self.meter.record(seconds, outcomes, tokens, totals.seconds - self._started_s - seconds)
         totals.modes[self.plan.mode] += 1
         self.streams = self.streams[len(work) :] + self.streams[: len(work)]
         self.start_round()

@@ -34,9 +34,9 @@ class Graphs:
         self._graphs: dict[Shape, tuple[list[torch.Tensor], Pass]] = {}
 
     def run(self, batch: Batch) -> torch.Tensor | None:
-        """The hidden states of the batch's logit rows, or None if it is too large for a graph."""
+        """The hidden states of the batch's logit rows, or None if no graph fits it."""
         attention = self._attention
-        if not (shape := choose_shape(batch, attention.block_size)):
+        if batch.spans[0].paths or not (shape := choose_shape(batch, attention.block_size)):
             return None
         padded = pad(batch, shape, attention.spare_block)
         inputs = [torch.tensor([padded.tokens, padded.positions()]), *attention.describe(padded)]

@@ -14,6 +14,8 @@ class Draft(NamedTuple):
     token: int
     q_ids: Sequence[int] = ()
     q_probs: Sequence[float] = ()
+    confidence: float = 0.5  # the drafter's largest probability here, whichever token it drew
+    alternatives: Sequence[tuple[int, float]] = ()  # other tokens, and their shares of the rest
 
 
 @dataclass(eq=False)

@@ -28,6 +28,11 @@ class Sampler:
         self._counts: torch.Tensor | None = None  # [2, vocabulary]: in the prompt, in the output
         self._counted = 0
 
+    @property
+    def exact(self) -> bool:
+        """Whether the picks are fixed in advance, as they are for greedy and seeded requests."""
+        return self.params.greedy or self.noise_key is not None
+
     def forget(self) -> None:
         """Call when committed tokens are taken back."""
         self._counts = None

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_AHEAD = 64
+MAX_BRANCHES = 256
 MAX_Q = 64
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
@@ -53,6 +54,7 @@ class Update(Struct, omit_defaults=True):
     append: list[Count]
     ahead: Annotated[int, Meta(ge=0, le=MAX_AHEAD)]
     settings: Settings | None = None  # opens the session
+    verifying: Annotated[int, Meta(ge=0, le=MAX_AHEAD)] | None = None  # drafts in the coming pass
 
 
 class Updates(Struct, tag="updates", omit_defaults=True):
@@ -65,6 +67,14 @@ class Guess(Struct, array_like=True):
     token: Count
     q_ids: Annotated[list[Count], Meta(max_length=MAX_Q)] = []
     q_probs: Annotated[list[Probability], Meta(max_length=MAX_Q)] = []
+    confidence: Probability = 0.5
+
+
+class Branch(Struct, array_like=True):
+    """Another way to go on after the first `at` guesses."""
+
+    at: Count
+    guesses: Annotated[list[Guess], Meta(min_length=1, max_length=MAX_AHEAD)]
 
 
 Status = Literal["drafts", "reading", "resync", "full"]
@@ -78,6 +88,7 @@ class Reply(Struct, omit_defaults=True):
     status: Status = "drafts"
     start: Count = 0
     guesses: Annotated[list[Guess], Meta(max_length=MAX_AHEAD)] = []
+    branches: Annotated[list[Branch], Meta(max_length=MAX_BRANCHES)] = []
 
 
 class Replies(Struct, tag="replies"):

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import torch
 
 from minispec.config import DrafterConfig
+from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.engine.request import Draft, Request
 from minispec.engine.scheduler import Scheduler
@@ -12,8 +13,9 @@ from minispec.errors import RequestError
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Status, Update, Updates
 from minispec.spec.compress import AUTO_RATIO
-from minispec.spec.guess import guess
+from minispec.spec.guess import Row, guess
 from minispec.spec.session import Session
+from minispec.spec.tree import Branch
 
 READING_TOKENS = 64  # with more than this left to read, a session tells its target not to wait
 
@@ -42,7 +44,13 @@ class Drafter:
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy
+        return self.scheduler.busy or bool(self._best_branches())
+
+    @property
+    def spare_rows(self) -> int:
+        """For branches, in one step. The engine's own requests leave less and less."""
+        users = self.engine.scheduler
+        return 2 * self.config.max_branches // (2 + len(users.running) + len(users.waiting))
 
     def apply(self, target: str, message: Updates, vocab_size: int) -> None:
         """Nothing is drafted here, so of several waiting updates only the latest is drafted for."""
@@ -59,7 +67,7 @@ class Drafter:
             if not session or not session.can_apply(update):
                 self._refuse(key, update, "resync")
                 continue
-            session.reconcile(update)
+            session.reconcile(update, branching=self.spare_rows >= 2 * len(self.sessions))
             session.touched_s = self.engine.clock()
             self._news[key] = None
             self._schedule(session)
@@ -73,15 +81,30 @@ class Drafter:
             return False
         counts = [item.num_picks for item in work]
         logits = self.engine.compute(work, counts)
-        keys = [self._keys[item.request] for item, n in zip(work, counts, strict=True) if n]
-        sessions, rate = [self.sessions[key] for key in keys], self.config.synthetic_acceptance
-        for session, draft in zip(sessions, guess(logits, sessions, self.generator), strict=True):
-            if rate is not None and torch.rand((), generator=self.generator) >= rate:
-                draft = Draft((draft.token + 1) % session.vocab_size)
+        requests = [item.request for item in work if item.num_picks]
+        sessions = [self.sessions[self._keys[request]] for request in requests]
+        drafts = (
+            self._guess(logits, [(s, s.request.proposal) for s in sessions]) if sessions else []
+        )
+        for session, draft in zip(sessions, drafts, strict=True):
             session.request.proposal.append(draft)
             self._schedule(session)
-        self._news.update(dict.fromkeys(keys))
-        self.counts["guesses"] += len(keys)
+        return True
+
+    @torch.inference_mode()
+    def branch(self) -> bool:
+        """One more guess on each of the best branches. Returns whether any could grow."""
+        batch, growing = Batch(), []
+        for session, branches in self._best_branches().items():
+            if (tree := session.tree) and tree.add_to(batch, branches):
+                growing += [(session, tree, branch) for branch in branches]
+        if not growing:
+            return False
+        rows: list[Row] = [(session, tree.path(branch)) for session, tree, branch in growing]
+        drafts = self._guess(self.engine.runner.forward(batch), rows)
+        for (_, tree, branch), draft in zip(growing, drafts, strict=True):
+            tree.extend(branch, draft)
+        self.counts["branch_guesses"] += len(drafts)
         return True
 
     def replies(self) -> dict[str, list[Reply]]:
@@ -96,9 +119,8 @@ class Drafter:
 
     def is_reading(self, session: Session) -> bool:
         """Whether its next guess is far off: it has much context left to read, or no memory."""
-        request = session.request
-        unread = len(request.tokens) - request.table.computed
-        return session.wants_drafts and (unread > READING_TOKENS or not request.table.blocks)
+        far_off = session.unread > READING_TOKENS or not session.request.table.blocks
+        return session.wants_drafts and far_off
 
     def end(self, key: Key) -> None:
         if session := self.sessions.pop(key, None):
@@ -107,7 +129,28 @@ class Drafter:
             self._news.pop(key, None)
             self.load -= Counter([key[0]])
 
+    def _guess(self, logits: torch.Tensor, rows: list[Row]) -> list[Draft]:
+        drafts, rate = guess(logits, rows, self.generator), self.config.synthetic_acceptance
+        self._news.update({self._keys[session.request]: None for session, _ in rows})
+        self.counts["guesses"] += len(rows)
+        if rate is None:
+            return drafts
+        right = (torch.rand(len(rows), generator=self.generator) < rate).tolist()
+        return [
+            Draft(draft.token if kept else (draft.token + 1) % session.vocab_size, confidence=rate)
+            for draft, kept, (session, _) in zip(drafts, right, rows, strict=True)
+        ]
+
+    def _best_branches(self) -> dict[Session, list[Branch]]:
+        """Over all the trees, those that a target is likeliest to use one more guess of."""
+        found = [(s, b) for s in self.sessions.values() if s.tree for b in s.tree.candidates()]
+        best = defaultdict(list)
+        for session, branch in sorted(found, key=lambda pair: -pair[1].worth)[: self.spare_rows]:
+            best[session].append(branch)
+        return best
+
     def _schedule(self, session: Session) -> None:
+        session.plant()
         (self.scheduler.add if session.wants_drafts else self.scheduler.pause)(session.request)
 
     def _open(self, key: Key, update: Update, vocab_size: int, bottleneck: bool) -> Session | None:

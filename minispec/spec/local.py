@@ -7,19 +7,30 @@ from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
+from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.errors import ConfigError
 from minispec.net.messages import Updates
+from minispec.spec.auto import Schedule
 from minispec.spec.drafter import Drafter
-from minispec.spec.mirror import Mirror, well_formed
+from minispec.spec.meter import Meter
+from minispec.spec.mirror import Mirror
+from minispec.spec.plan import Plan
+from minispec.spec.policy import make_policy
 from minispec.spec.trace import Trace
 
 
 class LocalProposer(Proposer):
-    """The remote drafter's sessions, called directly instead of over a link."""
+    """The remote drafter's sessions, called directly instead of over a link.
+
+    Nothing overlaps here, so of a policy only the choice of length applies.
+    """
 
     def __init__(self, config: SpeculativeConfig, draft_engine: Engine) -> None:
         self.config = config
         self.drafter = Drafter(draft_engine, config.drafting(), shared=False)
+        self.policy = make_policy(config.policy)
+        self.meter = Meter(config.num_drafts)
+        self.plan = Plan("plain", 0)
         self.trace = Trace(config.trace)
         self._mirrors: dict[Request, Mirror] = {}
         self._sessions = itertools.count()
@@ -33,34 +44,31 @@ class LocalProposer(Proposer):
             )
 
     def propose(self, requests: Sequence[Request]) -> None:
-        clock, vocab_size = self.engine.clock, self.engine.vocab_size
+        self._drafter_steps = []
+        if not requests:
+            return
+        self.plan = plan = self.policy.plan(self.meter.measurements(1.0, len(requests)))
         for request in requests:
             if request not in self._mirrors:
                 self._mirrors[request] = Mirror(request, next(self._sessions))
-        mirrors = {m.session: m for m in (self._mirrors[request] for request in requests)}
-        ahead = self.config.num_speculative_tokens
-        updates = [update for mirror in mirrors.values() if (update := mirror.update(ahead))]
-        self.drafter.apply("", Updates(updates), vocab_size)
-        self._drafter_steps, started_s = [], clock()
-        while self.drafter.step():
-            self._drafter_steps.append((clock(), clock() - started_s))
-            started_s = clock()
-        for reply in self.drafter.replies().get("", ()):
-            if reply.status != "drafts":  # the drafter is full: try again next round
-                self.release(mirrors[reply.session].request)
-            elif well_formed(reply.guesses, vocab_size):
-                mirrors[reply.session].offer(reply)
-        for mirror in mirrors.values():
-            mirror.request.proposal = mirror.drafts[:ahead]
+        mirrors = [self._mirrors[request] for request in requests]
+        if isinstance(plan, Schedule):
+            lengths = self._draft_while_it_pays(plan, mirrors)
+        else:
+            lengths = [plan.num_drafts] * len(mirrors)
+            while plan.num_drafts and self._draft(mirrors):
+                pass
+        for mirror, length in zip(mirrors, lengths, strict=True):
+            mirror.request.proposal = mirror.drafts[:length]
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
             if mirror := self._mirrors.get(outcome.request):
-                mirror.advance()
+                mirror.advance(outcome, self.meter.calibration)
         waited_s = sum(duration for _, duration in self._drafter_steps)
-        self.trace.round(
-            step, mode="standalone", wait_s=waited_s, drafter_steps=self._drafter_steps
-        )
+        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
+        self.meter.record(step.duration_s, outcomes, step.num_tokens, waited_s, step.prefill)
+        self.trace.round(step, mode=self._mode, wait_s=waited_s, drafter_steps=self._drafter_steps)
 
     def release(self, request: Request) -> None:
         if mirror := self._mirrors.pop(request, None):
@@ -70,4 +78,42 @@ class LocalProposer(Proposer):
         self.trace.close()
 
     def status(self) -> dict[str, float | str]:
-        return {"drafters": 1, "mode": "standalone"}
+        return {"drafters": 1, "mode": self._mode}
+
+    @property
+    def _mode(self) -> str:
+        return "standalone" if self.plan.num_drafts else "plain"
+
+    def _draft_while_it_pays(self, plan: Schedule, mirrors: list[Mirror]) -> list[int]:
+        while True:
+            offers = [
+                m.offer(plan.num_drafts, self.meter.calibration, m.request in self._mirrors)
+                for m in mirrors
+            ]
+            # Only a step can show that steps have become cheaper.
+            probing = plan.probe and not self._drafter_steps
+            if not (probing or plan.patience(offers, self.meter.step_s.value)):
+                break
+            if not self._draft(mirrors):
+                break
+        return plan.lengths(offers)
+
+    def _draft(self, mirrors: list[Mirror]) -> bool:
+        """One step of the draft model. Returns whether it had anything to do."""
+        clock, vocab_size = self.engine.clock, self.engine.vocab_size
+        started_s, live = clock(), {m.session: m for m in mirrors if m.request in self._mirrors}
+        updates = [update for m in live.values() if (update := m.update(self.plan.num_drafts))]
+        self.drafter.apply("", Updates(updates), vocab_size)
+        reading = any(session.unread > SHORT_CATCH_UP for session in self.drafter.sessions.values())
+        if stepped := self.drafter.step():
+            self._drafter_steps.append((clock(), clock() - started_s))
+            if not reading:
+                self.meter.step_s.add(clock() - started_s)
+        for reply in self.drafter.replies().get("", ()):
+            if not (mirror := live.get(reply.session)):
+                continue
+            if reply.status in ("resync", "full"):  # try again next round
+                self.release(mirror.request)
+            else:
+                mirror.take(reply, vocab_size)
+        return stepped

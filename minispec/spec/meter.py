@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from minispec.spec.calibration import Calibration
+from minispec.spec.costs import CostCurve
 from minispec.spec.plan import Measurements
 
 CAP_STEPS = 4
@@ -31,10 +33,21 @@ class Meter:
         self.plain_s: dict[int, Average] = defaultdict(lambda: Average(0.2))  # by batch size
         # L starts halfway, so that one early rejection does not stop all waiting for drafts.
         self.accepted_length = Average(0.05, value=1 + num_drafts / 2, samples=2)
+        self.pass_s = CostCurve()
+        self.calibration = Calibration()
+        self.reply_s = Average(0.2)
+        self.step_s = Average(0.2)
+        self._gain = Average(0.1, value=1, samples=1)  # a request's tokens in a round
+        self._length = Average(0.1, value=1, samples=1)  # a round's time, in plain passes
         self._last_step_s = 0.0
 
     def record(
-        self, seconds: float, outcomes: Sequence[tuple[int, int]], prefill: bool = False
+        self,
+        seconds: float,
+        outcomes: Sequence[tuple[int, int]],
+        tokens: int,
+        waited_s: float,
+        prefill: bool = False,
     ) -> None:
         """One pass, with each request's numbers of drafted and accepted tokens."""
         self._last_step_s = seconds
@@ -45,6 +58,13 @@ class Meter:
             self.verify_s.add(seconds)
             if not gains:
                 self.plain_s[len(outcomes)].add(seconds)
+            self.pass_s.add(tokens, seconds)
+            self.calibration.fade()
+        if outcomes and not prefill:
+            drafted, accepted = map(sum, zip(*outcomes, strict=True))
+            plain_s = float(self.pass_s(tokens - drafted))
+            self._gain.add(1 + accepted / len(outcomes))
+            self._length.add((float(self.pass_s(tokens)) + waited_s) / plain_s)
 
     def measurements(self, rollback_ratio: float, batch_size: int) -> Measurements:
         return Measurements(
@@ -55,13 +75,16 @@ class Meter:
             self.num_drafts,
             batch_size,
             self.plain_s[batch_size].value,
+            self.pass_s,
+            self.calibration.acceptance,
+            self.reply_s.value,
+            self.step_s.value,
+            self._gain.value / self._length.value,
         )
 
     @property
     def cap_s(self) -> float:
         """The longest wait. It follows the target alone, or a slow drafter would never miss it."""
-        if (
-            not self.verify_s.samples
-        ):  # only prompts so far, each of which takes several steps' time
+        if not self.verify_s.samples:  # only prompts so far, which take several steps' time
             return max(CAP_FLOOR_S, self._last_step_s)
         return max(CAP_FLOOR_S, CAP_STEPS * self.verify_s.value)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from minispec.engine.proposer import Outcome
 from minispec.engine.request import Draft, Request
 from minispec.net.messages import Guess, Reply, Settings, Update
+from minispec.spec.auto import Offer
+from minispec.spec.calibration import Calibration
 
 Q_TOLERANCE = 1e-4
 
@@ -16,6 +19,9 @@ class Repair(NamedTuple):
     round: int
     asked_s: float
     num_drafts: int
+
+    def answered_by(self, reply: Reply) -> bool:
+        return reply.round >= self.round and len(reply.guesses) >= self.num_drafts
 
 
 class Mirror:
@@ -32,31 +38,45 @@ class Mirror:
         self._told = 0  # how many committed tokens were sent
         self._ahead = 0
         self._base = len(request.tokens)  # the position of drafts[0]
-        self._newest = (0, -1)  # round and length of the newest reply
+        self._newest = (0, -1)  # round and size of the newest reply
 
-    def update(self, ahead: int) -> Update | None:
+    def update(self, ahead: int, verifying: int | None = None) -> Update | None:
         """What is new since the last update, if anything is."""
         tokens, ahead = self.request.tokens, max(0, min(ahead, self.request.room))
-        if self._told == len(tokens) and ahead <= self._ahead:
+        if self._told == len(tokens) and ahead <= self._ahead and verifying is None:
             return None
         self.round += 1
         settings = None if self._told else describe(self.request)
-        update = Update(self.session, self.round, self._told, tokens[self._told :], ahead, settings)
+        update = Update(
+            self.session, self.round, self._told, tokens[self._told :], ahead, settings, verifying
+        )
         self._told, self._ahead = len(tokens), ahead
         return update
 
-    def advance(self) -> None:
-        """Tokens were committed: keep the guesses that follow them."""
+    def offer(self, num_drafts: int, calibration: Calibration, more: bool) -> Offer:
+        """The drafts at hand, as a schedule sees them. `more`: whether a wait could add any."""
+        exact, limit = self.request.sampler.exact, max(0, min(num_drafts, self.request.room))
+        chances = [calibration.chance(draft, exact) for draft in self.drafts[:limit]]
+        return Offer(chances, limit - len(chances) if more else 0, exact)
+
+    def advance(self, outcome: Outcome, calibration: Calibration) -> None:
+        """Tokens were committed: learn from the verdict, and keep the guesses that follow them."""
+        exact = self.request.sampler.exact
+        calibration.record(self.drafts, outcome.drafted, outcome.accepted, exact)
         self.rollback = not self.heard
         self._align(self._base, self.drafts)
 
-    def offer(self, reply: Reply) -> bool:
-        """Take a reply in. Returns False if it is stale, a duplicate, or overtaken by events."""
-        order = (reply.round, len(reply.guesses))
+    def take(self, reply: Reply, vocab_size: int) -> Literal["stale", "malformed"] | None:
+        """Take a reply in, or say why not. A duplicate, or one overtaken by events, is stale."""
+        guesses = _way_taken(reply, self.request.tokens)
+        if not well_formed(guesses, vocab_size):
+            return "malformed"
+        order = (reply.round, len(reply.guesses) + sum(len(b.guesses) for b in reply.branches))
         if order <= self._newest or reply.round > self.round or reply.start > self._told:
-            return False
+            return "stale"
         self._newest, self.heard, self.reading = order, True, reply.status == "reading"
-        return self._align(reply.start, [Draft(g.token, g.q_ids, g.q_probs) for g in reply.guesses])
+        drafts = [Draft(g.token, g.q_ids, g.q_probs, g.confidence) for g in guesses]
+        return None if self._align(reply.start, drafts) else "stale"
 
     def _align(self, start: int, drafts: list[Draft]) -> bool:
         tokens = self.request.tokens
@@ -70,6 +90,15 @@ class Mirror:
         )
         self._base = len(tokens)
         return fits
+
+
+def _way_taken(reply: Reply, tokens: list[int]) -> list[Guess]:
+    """The guesses along the branch that the committed tokens turn into, or else the trunk's."""
+    for branch in reply.branches:
+        way = [guess.token for guess in (*reply.guesses[: branch.at], branch.guesses[0])]
+        if tokens[reply.start : reply.start + len(way)] == way:
+            return reply.guesses[: branch.at] + branch.guesses
+    return reply.guesses
 
 
 def describe(request: Request) -> Settings:

@@ -32,7 +32,7 @@ class Index:
 
 class NgramProposer(Proposer):
     def __init__(self, config: SpeculativeConfig) -> None:
-        self.count = config.num_speculative_tokens
+        self.count = config.num_drafts
         self.trace = Trace(config.trace)
         self._indexes: dict[Request, Index] = {}
 

@@ -1,8 +1,9 @@
 """What a policy is: a function from measurements to the plan of the next round, with no I/O."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -18,6 +19,11 @@ class Measurements:
     num_drafts: int  # γ − 1: `num_speculative_tokens`
     batch_size: int = 1
     plain_s: float = 0.0  # a pass of this batch without drafts
+    pass_s: Callable[[Any], Any] = lambda tokens: 0.0 * tokens  # by its tokens; takes arrays too
+    acceptance: float = 0.0  # the chance of a draft that is not made yet
+    reply_s: float = 0.0  # from asking for a repair to its first draft
+    step_s: float = 0.0  # from one draft to the next
+    speedup: float = 1.0  # of the last rounds, waits included, over plain decoding
 
     @property
     def drafting_is_bottleneck(self) -> bool:
@@ -45,6 +51,14 @@ class Plan:
     wait_for_continuations: bool = False  # else a request verifies what has arrived
     continuations: bool = True  # whether the drafter guesses on while the target verifies
     halves: bool = False  # verify only the half of the batch that has rested longest
+
+    @property
+    def resting(self) -> bool:
+        """It has no use for the drafter, now or in the next round."""
+        return not self.num_drafts and not self.continuations
+
+    def drafting_is_bottleneck(self, measured: Measurements) -> bool:
+        return measured.drafting_is_bottleneck
 
     def waits(self, rollback: bool) -> bool:
         return self.wait_for_repairs if rollback else self.wait_for_continuations

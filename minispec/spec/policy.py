@@ -1,6 +1,7 @@
 """The paper's policies, and every policy's name."""
 
 from minispec.errors import ConfigError
+from minispec.spec.auto import Auto
 from minispec.spec.baselines import MineDraft, Pearl
 from minispec.spec.plan import Measurements, Plan, Policy
 
@@ -30,6 +31,7 @@ class Hybrid:
 
 
 POLICIES: dict[str, type[Policy]] = {
+    "auto": Auto,
     "ordinary": Ordinary,
     "parallel": Parallel,
     "hybrid": Hybrid,

@@ -12,7 +12,7 @@ from minispec.engine.request import Request
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Update, Updates
 from minispec.spec.breaker import Breaker
-from minispec.spec.mirror import Mirror
+from minispec.spec.mirror import Mirror, Repair
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,11 @@ class Seat:
     updates: list[Update] = field(default_factory=list)  # not sent yet
     released: list[int] = field(default_factory=list)
     full_until_s: float = -math.inf
+    watched: tuple[Mirror, Repair] | None = None  # an update whose first draft is being timed
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.watched and self.watched[0].session in self.mirrors)
 
 
 class Roster:
@@ -37,6 +42,7 @@ class Roster:
         self.seats: dict[Peer, Seat] = {}
         self.placed: dict[Request, tuple[Seat, Mirror]] = {}
         self.counts: Counter[str] = Counter()
+        self.bottleneck = False  # told to the drafters: drafting takes longer than verifying
         self._link = link
         self._config = config
         self._clock = clock
@@ -90,17 +96,17 @@ class Roster:
             log.warning("drafter %r keeps missing its deadlines; going on without it", seat.peer.id)
             self._vacate(seat)
 
-    def send(self, bottleneck: bool) -> None:
+    def send(self) -> None:
         """One message to each drafter with news, unless prompts make that too large."""
         for seat in self.seats.values():
-            message, size = Updates([], seat.released, bottleneck), 0
+            message, size = Updates([], seat.released, self.bottleneck), 0
             for update in seat.updates:
                 weight = len(update.append) + 3 * len(
                     update.settings.logit_bias if update.settings else ()
                 )
                 if size and size + weight > MESSAGE_TOKENS:
                     self._link.send(seat.peer, message)
-                    message, size = Updates([], [], bottleneck), 0
+                    message, size = Updates([], [], self.bottleneck), 0
                 message.updates.append(update)
                 size += weight
             if message.updates or message.release:

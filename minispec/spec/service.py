@@ -11,6 +11,7 @@ from minispec.spec.drafter import Drafter
 # A step is never interrupted, so while a target may ask for drafts, prompts are read in chunks
 # that take about as long as a few draft steps.
 CHUNK_TOKENS = {"cpu": 16, "cuda": 1024}
+SPARE_STEPS = 3  # after this many speculative steps, a waiting user goes before any branch
 SWEEP_S = 0.25
 
 
@@ -37,7 +38,11 @@ class DraftService:
         users_waiting = engine.has_unfinished_requests()
         users_turn = users_waiting and self._streak >= self.config.fairness_interval
         started_s = engine.clock()
-        if not users_turn and drafter.step(chunk if live or users_waiting else None):
+        may_branch = not users_waiting or self._streak < SPARE_STEPS
+        if not users_turn and (
+            drafter.step(chunk if live or users_waiting else None)
+            or (may_branch and drafter.branch())
+        ):
             self._streak += 1
             self._reply(engine.clock() - started_s)
             return []

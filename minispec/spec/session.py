@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from minispec.engine.request import Request
+from minispec.engine.request import Draft, Request
 from minispec.engine.sampling import Sampler
 from minispec.kvcache.table import BlockTable
-from minispec.net.messages import Guess, Reply, Settings, Status, Update
+from minispec.net.messages import MAX_BRANCHES, Branch, Guess, Reply, Settings, Status, Update
 from minispec.params import SamplingParams
 from minispec.spec.compress import Window, choose_window
+from minispec.spec.tree import Tree
 
 
 class Session:
@@ -26,6 +27,8 @@ class Session:
         self.vocab_size = vocab_size  # the ids that both models have
         self.round = -1
         self.ahead = 0
+        self.verifying: int | None = None  # set if it is to prepare for several outcomes
+        self.tree: Tree | None = None
         self.touched_s = 0.0
         self.committed: list[int] = []
         self.window = Window()
@@ -35,16 +38,27 @@ class Session:
 
     @property
     def wants_drafts(self) -> bool:
-        return len(self.request.proposal) < self.ahead
+        """Whether it needs ordinary steps. With a tree to come, those only lay its trunk."""
+        request = self.request
+        if self.verifying is None:
+            return len(request.proposal) < self.ahead
+        behind = request.table.computed < request.length - 1
+        return not self.tree and (behind or len(request.proposal) <= self.verifying)
+
+    @property
+    def unread(self) -> int:
+        return len(self.request.tokens) - self.request.table.computed
 
     def can_apply(self, update: Update) -> bool:
         return update.keep <= len(self.committed) and update.keep + len(update.append) > 0
 
-    def reconcile(self, update: Update) -> None:
+    def reconcile(self, update: Update, branching: bool = False) -> None:
         """Adopt the target's tokens. Keep the KV up to the first divergence, and free the rest."""
         request, window, first = self.request, self.window, not self.committed
         # A target with more embedding rows than we have can, rarely, commit a padding id.
         append = [token if token < self.vocab_size else 0 for token in update.append]
+        if self.tree and update.keep == len(self.committed):
+            self.tree.follow(append)
         self.committed[update.keep :] = append
         margin = max(1, request.max_len // 4)
         self.round, self.ahead = update.round, min(update.ahead, margin)
@@ -57,11 +71,27 @@ class Session:
             self._replace(0, self.window.apply(self.committed))
         else:
             self._replace(update.keep - window.skipped, append)
+        self.tree, self.verifying = None, update.verifying if branching else None
+        if max(len(request.proposal), 1 + (update.verifying or 0)) >= self.ahead:
+            self.verifying = None  # no room for anything past the outcomes
+
+    def plant(self) -> None:
+        """Start the tree, if one is wanted and its trunk is laid."""
+        if self.verifying is not None and not self.tree and not self.wants_drafts:
+            self.tree = Tree(self.request, self.verifying, self.ahead)
 
     def reply(self, reading: bool) -> Reply:
-        guesses = [Guess(d.token, list(d.q_ids), list(d.q_probs)) for d in self.request.proposal]
+        grown = [b for b in (self.tree.branches if self.tree else ()) if b.slots][:MAX_BRANCHES]
+        branches = [Branch(branch.at, _guesses(branch.drafts)) for branch in grown]
         status: Status = "reading" if reading else "drafts"
-        return Reply(self.number, self.round, status, len(self.committed), guesses)
+        return Reply(
+            self.number,
+            self.round,
+            status,
+            len(self.committed),
+            _guesses(self.request.proposal),
+            branches,
+        )
 
     def _replace(self, keep: int, tokens: list[int]) -> None:
         request = self.request
@@ -77,6 +107,10 @@ class Session:
             request.proposal.clear()
             valid = keep + same
         request.table.rewrite(min(valid, request.length - 1))  # the last token yields the logits
+
+
+def _guesses(drafts: Sequence[Draft]) -> list[Guess]:
+    return [Guess(d.token, list(d.q_ids), list(d.q_probs), d.confidence) for d in drafts]
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -14,7 +14,7 @@ from minispec.bench.simulate import System, simulate
 from minispec.config import DrafterConfig
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import POLICIES
-from tests.support.engines import generate, greedy
+from tests.support.engines import greedy
 from tests.support.world import World
 
 FLAT = System(curve({1: 0.03}), curve({1: 0.005}), 0.7)
@@ -37,13 +37,22 @@ def test_large_batches_follow_equations_1_to_3():
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_simulator_agrees_with_the_engines(target, policy, batch, draft_s, round_trip_s):
     cost = curve({1: 0.1, 16: 0.16})
-    world = World(target, step_s=cost, speculative={"policy": policy}, block_size=16)
+    world = World(
+        target,
+        step_s=cost,
+        speculative={"policy": policy, "num_speculative_tokens": 3},
+        block_size=16,
+    )
     world.network.latency_s = round_trip_s / 2
-    world.add_drafter(target, draft_s, DrafterConfig(synthetic_acceptance=0.75), block_size=16)
-    started, count = world.now, 600 // batch
-    generate(world.engine, [[5]] * batch, greedy(count, logit_bias={9: 100}))
+    config = DrafterConfig(synthetic_acceptance=0.75, max_branches=0)
+    world.add_drafter(target, draft_s, config, block_size=16)
+    started, stats = world.now, world.engine.stats
+    for index in range(batch):
+        world.engine.add_request(str(index), [5], greedy(900, logit_bias={9: 100}))
+    while stats.generation_tokens < 600:
+        world.engine.step()
     predicted = throughput(System(cost, curve({1: draft_s}), 0.75, round_trip_s), policy, 3, batch)
-    assert batch * count / (world.now - started) == pytest.approx(predicted, rel=0.12)
+    assert stats.generation_tokens / (world.now - started) == pytest.approx(predicted, rel=0.12)
 
 
 def test_the_batch_follows_from_the_rate_by_littles_law():

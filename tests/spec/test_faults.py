@@ -27,7 +27,7 @@ def test_seeded_fault_schedules(tmp_path):
     seen = sum(map(schedules.run, range(40)), Counter())
     for event in ("accepted", "stale", "malformed", "resync", "full", "queue_full", "preemptions"):
         assert seen[event], event
-    assert seen["breaker_trips"] and seen["target restarts"]
+    assert seen["breaker_trips"] and seen["target restarts"] and seen["branch guesses"]
     assert schedules.run(7) == schedules.run(7)
 
 

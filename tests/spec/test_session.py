@@ -1,10 +1,14 @@
 """The drafter's state machine: whatever it went through, it guesses as a fresh model would."""
 
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minispec.config import DrafterConfig
+from minispec.engine.model.attention import InPlaceAttention
+from minispec.engine.model.gpu_attention import GatherAttention
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.compress import choose_window
 from minispec.spec.drafter import Drafter
@@ -20,18 +24,23 @@ class Client:
     def __init__(self, drafter, target="t", session=0):
         self.drafter, self.target, self.session, self.round = drafter, target, session, 0
 
-    def tell(self, keep, append, ahead=3):
+    def tell(self, keep, append, ahead=3, verifying=None):
         self.round += 1
         opening = Settings(len(append)) if self.round == 1 else None
-        update = Update(self.session, self.round, keep, append, ahead, opening)
+        update = Update(self.session, self.round, keep, append, ahead, opening, verifying)
         self.drafter.apply(self.target, Updates([update]), VOCAB)
 
     def hear(self):
         self.steps = 0
-        while self.drafter.step():
+        while self.drafter.step() or self.drafter.branch():
             self.steps += 1
         [reply] = self.drafter.replies()[self.target]
         self.status = reply.status
+        self.ways = [
+            [guess.token for guess in reply.guesses[: branch.at] + branch.guesses]
+            for branch in reply.branches
+        ]
+        self.turns = [branch.at for branch in reply.branches]
         return [guess.token for guess in reply.guesses]
 
     @property
@@ -83,6 +92,39 @@ def test_reconciliation(engine, drafter, script, limit):
         )
     client.drafter.apply("t", Updates(release=[0]), VOCAB)
     assert engine.pool.usage == 0 and not client.drafter.sessions
+
+
+@pytest.mark.parametrize("backend", [InPlaceAttention, GatherAttention])
+def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(drafter, backend):
+    engine, rng = make_engine(drafter), random.Random(0)
+    model = engine.runner.model
+    engine.runner.attention = backend(model.cache_shape, 256, 4, model.kernels)
+    client, committed = Client(Drafter(engine, DrafterConfig())), list(PROMPT)
+    client.tell(0, committed, 6, verifying=2)
+    trunk = client.hear()
+    for _ in range(8):
+        assert trunk == reference_greedy(drafter, committed, len(trunk))
+        assert len(client.ways) > 3 and max(client.turns) <= 2
+        for way, at in zip(client.ways, client.turns, strict=True):
+            assert way[at] != trunk[at]
+            rest = way[at + 1 :]
+            assert rest == reference_greedy(drafter, committed + way[: at + 1], len(rest))
+        way, at = rng.choice([(trunk, 2), *zip(client.ways, client.turns, strict=True)])
+        client.tell(len(committed), way[: at + 1], 6, verifying=2)
+        committed += way[: at + 1]
+        assert client.request.drafts == way[at + 1 :]
+        trunk = client.hear()
+    client.drafter.apply("t", Updates(release=[0]), VOCAB)
+    assert engine.pool.usage == 0
+
+
+def test_a_tree_that_loses_its_kv_stops_growing(client):
+    client.tell(0, PROMPT, 8, verifying=1)
+    while client.drafter.step():
+        pass
+    assert client.drafter.branch() and client.drafter.busy
+    client.drafter.scheduler.remove(client.request)
+    assert not client.drafter.branch() and not client.drafter.busy
 
 
 def test_right_guesses_are_kept_and_wrong_ones_lose_their_kv(client):

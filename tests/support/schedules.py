@@ -56,7 +56,7 @@ class Schedules:
     def _run(self, seed):
         rng, seen = random.Random(seed), Counter()
         speculative = {
-            "policy": rng.choice([*POLICIES]),
+            "policy": rng.choice([*POLICIES, "auto", "auto"]),
             "num_speculative_tokens": rng.randint(1, 5),
             "breaker_cooldown": 0.5,
         }
@@ -134,6 +134,7 @@ class Schedules:
         assert world.engine.pool.usage == 0 and not world.proposer.roster.placed
         for node in world.nodes:
             assert node.engine.pool.usage == 0 and not node.drafter.sessions
+            seen["branch guesses"] += node.drafter.counts["branch_guesses"]
             seen["drafter preemptions"] += node.drafter.scheduler.preemptions
         seen["preemptions"] += world.engine.scheduler.preemptions
         seen["accepted"] += world.engine.stats.speculation.accepted

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from minispec.config import DrafterConfig, SpeculativeConfig
+from minispec.spec.local import LocalProposer
 from minispec.spec.remote import RemoteProposer
 from minispec.spec.service import DraftService
 from tests.support.engines import make_engine
@@ -79,14 +80,17 @@ class Node:
         self.busy_until = self.frozen_until = self.idle_until = world.now
         self.steps = []  # (for sessions?, tokens)
         self.engine = make_engine(model, clock=self.clock, **options)
-        compute = self.engine.compute
+        compute, forward = self.engine.compute, self.engine.runner.forward
 
-        def timed(work, counts):
+        def timed(batch):
             self.busy_until = self.clock() + self.step_s
+            return forward(batch)
+
+        def logged(work, counts):
             self.steps.append((work[0].request.drafting, sum(w.end - w.start for w in work)))
             return compute(work, counts)
 
-        self.engine.compute = timed
+        self.engine.compute, self.engine.runner.forward = logged, timed
         name = f"drafter-{next(world.order)}"
         self.wire = Wire(world, name.encode(), self.clock)
         self.service = DraftService(self.engine, config, self.wire)
@@ -122,7 +126,7 @@ class World:
     def start_target(self):
         model, speculative, options = self._target
         self.wire = Wire(self, TARGET, lambda: self.now)
-        config = SpeculativeConfig(listen="ipc://simulated", **speculative)
+        config = SpeculativeConfig(listen="ipc://simulated", **{"policy": "hybrid", **speculative})
         self.proposer = RemoteProposer(config, self.wire, threaded=False)
         self.engine = make_engine(model, self.proposer, clock=lambda: self.now, **options)
         self.engine.generator.manual_seed(self.rng.randrange(2**32))
@@ -140,6 +144,15 @@ class World:
         if connect:
             self.idle(0.3)
         return node
+
+    def draft_in_process(self, model, step_s=0.01, policy="auto", **options):
+        engine = make_engine(model, **options)
+        forward = engine.runner.forward
+        engine.runner.forward = lambda batch: self.advance(step_s) or forward(batch)
+        self.proposer = LocalProposer(SpeculativeConfig(model=model, policy=policy), engine)
+        self.proposer.drafter.generator.manual_seed(self.rng.randrange(2**32))
+        self.engine.use(self.proposer)
+        self.sleep = self.advance  # there is no link to keep going
 
     def kill(self, node):
         self.nodes.remove(node)

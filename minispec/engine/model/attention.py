@@ -66,8 +66,10 @@ class InPlaceAttention:
         count, kv_heads = span.end - span.start, self.shape.num_kv_heads
         runs = slot_runs(span.blocks, span.end, self.block_size)
         mask = None
-        if count > 1:  # finite, so that a run which a token cannot see yields no NaN
-            hidden = torch.finfo(self.cache.dtype).min / 2
+        hidden = torch.finfo(self.cache.dtype).min / 2  # finite, so an unseen run yields no NaN
+        if span.paths:
+            mask = torch.where(visible_slots(span), 0, hidden).to(self.cache)
+        elif count > 1:
             mask = self.cache.new_full((count, span.end), hidden).triu_(span.start + 1)
         # By run, then by layer: [1, kv_heads, positions, dim].
         keys = [self.cache[:, None, :kv_heads, start:end].unbind() for start, end in runs]
@@ -101,6 +103,15 @@ def _attend_by_run(
     parts = [flash(q, k, v, attn_mask=m) for k, v, m in zip(keys, values, masks, strict=True)]
     outputs, logsumexps = (torch.stack(each) for each in zip(*parts, strict=True))
     return (outputs * logsumexps.softmax(0)[..., None]).sum(0).to(q.dtype)
+
+
+def visible_slots(span: Span) -> torch.Tensor:
+    """For a span with paths: [its tokens, its slots], true where the token attends."""
+    assert span.paths
+    visible = torch.arange(span.end) < torch.tensor([[prefix] for prefix, _ in span.paths])
+    pairs = [(row, slot) for row, (_, slots) in enumerate(span.paths) for slot in slots]
+    visible[torch.tensor(pairs).unbind(1)] = True
+    return visible
 
 
 def slot_runs(blocks: list[int], length: int, block_size: int) -> list[tuple[int, int]]:

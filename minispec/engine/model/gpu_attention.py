@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from minispec.engine.batch import Batch, Span
-from minispec.engine.model.attention import Attend, CacheShape
+from minispec.engine.model.attention import Attend, CacheShape, visible_slots
 from minispec.engine.model.linear import Kernels
 from minispec.kvcache import storage
 
@@ -29,6 +29,8 @@ class BatchedAttention(ABC):
         self.cache = storage.allocate(size, kernels.dtype, kernels.device)
 
     def prepare(self, batch: Batch) -> Attend:
+        if batch.spans[0].paths:
+            return self._prepare_trees(batch)
         tensors = [tensor.to(self.device) for tensor in self.describe(batch)]
         return self.bind(tensors, max(span.end - span.start for span in batch.spans))
 
@@ -39,6 +41,28 @@ class BatchedAttention(ABC):
     @abstractmethod
     def bind(self, tensors: Sequence[torch.Tensor], longest_span: int) -> Attend:
         """Attention that reads the described batch from these device tensors."""
+
+    def _prepare_trees(self, batch: Batch) -> Attend:
+        """Trees need masks, which the paged kernels do not take. So each tree is gathered."""
+        slots = torch.tensor(batch.slots(self.block_size)).to(self.device)
+        table = self._table(batch.spans).to(self.device)
+        masks = [visible_slots(span).to(self.device) for span in batch.spans]
+
+        def attend(layer: int, q: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
+            self._store(layer, slots, kv)
+            found = []
+            for own, blocks, mask in zip(
+                q.split([len(m) for m in masks]), table, masks, strict=True
+            ):
+                k, v = (
+                    self.cache[layer][:, blocks].flatten(1, 2)[:, : mask.shape[1]].transpose(1, 2)
+                )
+                found.append(
+                    F.scaled_dot_product_attention(own.transpose(0, 1), k, v, mask, enable_gqa=True)
+                )
+            return torch.cat(found, 1).transpose(0, 1).flatten(1)
+
+        return attend
 
     def _store(self, layer: int, slots: torch.Tensor, kv: torch.Tensor) -> None:
         by_slot = self.cache[layer].flatten(1, 2)  # [2, slots, kv_heads, dim]

@@ -1,0 +1,173 @@
+"""The `auto` policy: its parts alone, then real engines on a fake clock."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+
+from minispec.bench.plan import curve
+from minispec.config import DrafterConfig
+from minispec.engine.request import Draft
+from minispec.spec.auto import Offer, Schedule
+from minispec.spec.calibration import Calibration
+from minispec.spec.costs import CostCurve
+from minispec.spec.plan import Measurements
+from tests.support.engines import generate, greedy, random_prompts
+from tests.support.models import save_model
+from tests.support.world import World
+
+STEPPED = curve({1: 0.1, 5: 0.11, 6: 0.16, 10: 0.17, 64: 1.0})  # like a CPU's
+FLAT = curve({1: 0.1, 1024: 0.12})  # like a GPU's
+
+
+def schedule(batch, speedup=2.0, step_s=0.01):
+    fields = {"acceptance": 0.8, "step_s": step_s, "speedup": speedup}
+    measured = Measurements(0.1, 0, 3, 0, 4, batch, pass_s=np.vectorize(STEPPED), **fields)
+    return Schedule("auto", 4, measured=measured)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_lengths_are_the_best_of_all(seed):
+    rng = random.Random(seed)
+    chances = [[rng.random() ** 0.3 for _ in range(rng.randint(0, 4))] for _ in range(3)]
+
+    def worth(lengths):
+        tokens = sum(
+            math.prod(c[: i + 1]) for c, n in zip(chances, lengths, strict=True) for i in range(n)
+        )
+        return tokens - 2.0 * 3 / STEPPED(3) * STEPPED(3 + sum(lengths))
+
+    best = max(itertools.product(*(range(len(c) + 1) for c in chances)), key=worth)
+    assert schedule(3).lengths([Offer(c, 0, True) for c in chances]) == list(best)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whether_a_sampled_draft_is_verified_does_not_depend_on_later_ones(seed):
+    rng = random.Random(seed)
+    plan, others = schedule(2), [Offer([0.9, 0.6], 2, True)]
+    first, cut = [rng.random() ** 0.3 for _ in range(4)], rng.randint(1, 3)
+    seen = set()
+    for later in (0.0, 0.5, 1.0):
+        offers = [Offer(first[:cut] + [later] * (4 - cut), 0, False), *others]
+        own, other = plan.lengths(offers)
+        seen.add((min(own, cut), other, plan.patience(offers, 0.001)))
+    assert len(seen) == 1
+
+
+def test_a_wait_must_pay():
+    nothing, doomed = Offer([], 4, True), Offer([0.05], 3, True)
+    assert schedule(1).patience([nothing], 0.01) > 0.01
+    assert not schedule(1).patience([nothing], 0.2), "a slow link"
+    assert not schedule(1).patience([doomed], 0.01), "what follows a doomed draft is doomed too"
+    assert not schedule(1).patience([Offer([], 0, True)], 0.0), "nothing is coming"
+
+
+def test_the_cost_curve_finds_a_step_through_noise_drift_and_hiccups():
+    rng, costs = random.Random(0), CostCurve()
+    for index in range(300):
+        tokens, level = rng.randint(1, 10), 1 + index / 300
+        hiccup = 3 if index % 37 == 20 else 1
+        costs.add(tokens, STEPPED(tokens) * level * hiccup * rng.gauss(1, 0.04))
+    assert costs(np.arange(1, 11)) == pytest.approx([2 * STEPPED(n) for n in range(1, 11)], rel=0.1)
+    assert (np.diff(costs(np.arange(1, 2000))) >= 0).all()
+
+
+def test_calibration_learns_that_a_drafter_is_overconfident():
+    rng, calibration = random.Random(0), Calibration()
+    truth = {0.95: 0.5, 0.35: 0.1}
+    for _ in range(300):
+        for confidence, chance in list(truth.items()) * 4:
+            calibration.record([Draft(0, confidence=confidence)], 1, rng.random() < chance, True)
+        calibration.fade()
+    found = {c: calibration.chance(Draft(0, confidence=c), True) for c in truth}
+    assert found == pytest.approx(truth, abs=0.07)
+    assert calibration.acceptance == pytest.approx(0.3, abs=0.05)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A target, a fair drafter and a useless one."""
+    shape = {"tokenizer": False, "num_hidden_layers": 1}
+    return [save_model(tmp_path_factory.mktemp("m"), noise=n, **shape) for n in (0, 0.1, 30)]
+
+
+def make_world(target, drafter, policy="auto", cost=STEPPED, step_s=0.012, config=None):
+    sizes = {"block_size": 16, "num_kv_blocks": 512}
+    world = World(target, step_s=cost, speculative={"policy": policy}, **sizes)
+    world.add_drafter(drafter, step_s, config, **sizes)
+    return world
+
+
+def speedup(world, batch=1, count=200, **sampling):
+    started, prompts = world.now, random_prompts([1] * batch)
+    generate(world.engine, prompts, greedy(count, **sampling))
+    return count * world.step_s(batch) / (world.now - started)
+
+
+def test_branches_spare_waits_and_auto_beats_hybrid(models):
+    worlds = [
+        make_world(*models[:2], policy, config=DrafterConfig(max_branches=branches))
+        for policy, branches in (("hybrid", 8), ("auto", 0), ("auto", 8))
+    ]
+    hybrid, chain, tree = (speedup(world, count=400) for world in worlds)
+    assert tree > 1.05 * chain and chain > hybrid > 1.3
+    _, without, with_branches = (
+        world.proposer.roster.counts["rollbacks"] / world.proposer.roster.counts["requests"]
+        for world in worlds
+    )
+    assert with_branches < 0.7 * without
+
+
+@pytest.mark.parametrize(
+    "case", ["useless drafter", "slow drafter", "slow link", "frozen", "heavy load", "hot"]
+)
+def test_auto_is_never_much_slower_than_plain_decoding(models, case):
+    drafter = models[2 if case == "useless drafter" else 1]
+    world = make_world(models[0], drafter, step_s=0.3 if case == "slow drafter" else 0.012)
+    world.network.latency_s = 0.1 if case == "slow link" else 0.0005
+    world.nodes[0].frozen_until = world.now + 999 * (case == "frozen")
+    batch, count = (24, 80) if case == "heavy load" else (1, 200)
+    assert speedup(world, batch, count, temperature=2.0 * (case == "hot")) > 0.97
+
+
+def test_a_large_batch_speculates_where_tokens_are_cheap(models):
+    auto, hybrid = (make_world(*models[:2], policy, FLAT, 0.005) for policy in ("auto", "hybrid"))
+    assert speedup(auto, 40, 40) > speedup(hybrid, 40, 40) > 1.3
+
+
+def test_a_useless_drafter_is_rested_and_a_good_one_found_again(models):
+    world = make_world(models[0], models[2])
+    speedup(world)
+    assert world.proposer.modes["plain"] > 0.75 * world.proposer.modes.total()
+    world.kill(world.nodes[0])
+    world.add_drafter(models[1])
+    speedup(world, count=120)
+    assert speedup(world) > 1.5
+
+
+def test_a_wedged_drafter_trips_the_breaker_though_nobody_waits_for_it(models):
+    world = make_world(*models[:2])
+    speedup(world, count=20)
+    world.nodes[0].drafter.replies = dict
+    assert speedup(world) > 0.97 and world.proposer.roster.counts["breaker_trips"]
+
+
+def test_branches_give_way_to_the_drafters_own_users(models):
+    rows = []
+    for users in (0, 2, 16):
+        world = make_world(*models[:2])
+        [node] = world.nodes
+        results = [node.engine.add_request(str(i), [5], greedy(400)) for i in range(users)]
+        speedup(world, count=60)
+        rows.append(node.drafter.counts["branch_guesses"])
+        assert all(len(result.outputs[0].token_ids) > 40 for result in results)
+    assert rows[0] > 1.5 * rows[1] > rows[2] == 0
+
+
+@pytest.mark.parametrize(("drafter", "least"), [(1, 1.4), (2, 0.97)])
+def test_in_process_drafting_chooses_lengths_too(models, drafter, least):
+    world = World(models[0], step_s=STEPPED)
+    world.draft_in_process(models[drafter], 0.012)
+    assert speedup(world) > least

@@ -26,7 +26,7 @@ test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu
 	$(BIN)/python -m minispec.bench run --model tools/configs/Qwen3-32B \
 		--draft-model tools/configs/Qwen3-0.6B --load-format dummy --synthetic-acceptance 0.8 \
-		--dataset random --methods plain,hybrid --concurrency 1,16 --num-prompts 16 \
+		--dataset random --methods plain,hybrid,auto --concurrency 1,16 --num-prompts 16 \
 		--max-num-seqs 16 --max-num-batched-tokens 1024 --max-model-len 4096 --output bench-results
 
 # torch goes first and alone, so that pip does not weigh other builds of it.

@@ -17,7 +17,8 @@ PROMPTS = random_prompts([20, 3, 9])
 SCRIPT = """
 import sys
 from minispec import LLM, SamplingParams
-llm = LLM(sys.argv[1], speculative_config={"method": "remote", "model": sys.argv[2]})
+drafter = {"method": "remote", "model": sys.argv[2], "policy": "hybrid"}
+llm = LLM(sys.argv[1], speculative_config=drafter)
 [result] = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=60, ignore_eos=True))
 print(result.speculation.drafted, flush=True)
 input()

@@ -36,16 +36,20 @@ def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
         command = [sys.executable, script, rig.config.model, "--threads", threads]
         command += ["--assistant", rig.speculative.model] if name.endswith("assisted") else []
     server = rig.start(name, list(map(str, command)), cores)
-    return Contender(name, Endpoint(server.url, GREEDY), {"target": threads})
+    return Contender(name, Endpoint(server.url, dict(GREEDY)), {"target": threads})
+
+
+def add_peer_flags(parser) -> None:
+    parser.add_argument("--llama-server", help="the binary")
+    parser.add_argument("--gguf", help="the target's weights for llama.cpp")
+    parser.add_argument("--draft-gguf", help="the drafter's")
+    parser.add_argument("--llama-context", type=int, default=4096, help="tokens for each stream")
 
 
 def main() -> None:
     parser = benchmark_parser(description=__doc__)
     parser.add_argument("--peers", default="llama.cpp", help=f"one or two of {', '.join(PEERS)}")
-    parser.add_argument("--llama-server", help="the binary")
-    parser.add_argument("--gguf", help="the target's weights for llama.cpp")
-    parser.add_argument("--draft-gguf", help="the drafter's")
-    parser.add_argument("--llama-context", type=int, default=4096, help="tokens for each stream")
+    add_peer_flags(parser)
     args = parser.parse_args()
     names = args.peers.split(",")
     if len(names) > 2 or not set(names) <= set(PEERS):

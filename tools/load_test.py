@@ -16,7 +16,7 @@ import psutil
 
 from tests.support.engines import random_prompts
 from tests.support.models import reference_greedy, save_model
-from tests.support.servers import Server, eventually
+from tests.support.servers import ALWAYS_DRAFT, Server, eventually
 
 TOKENS = 8
 MALFORMED = [b"{", b'{"prompt": [99999]}', b'{"prompt": "a", "top_p": 0}', b'{"prompt": 1}']
@@ -70,7 +70,9 @@ def main(total=10_000, streams=256):
         prompts = random_prompts(range(4, 44))
         cases = [(prompt, reference_greedy(big, prompt, TOKENS)) for prompt in prompts]
         with (
-            Server("target", big, "--draft-listen", address, "--num-kv-blocks=2048") as target,
+            Server(
+                "target", big, "--draft-listen", address, "--num-kv-blocks=2048", ALWAYS_DRAFT
+            ) as target,
             Server("draft", small, "--target", address, "--num-kv-blocks=2048") as drafter,
         ):
             target.wait_for_drafters(1)

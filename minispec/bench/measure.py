@@ -48,8 +48,12 @@ def measure(
     seed: int = 0,
     baseline: str = "plain",
     warm_up: bool = True,
+    deal: bool = False,
 ) -> Iterator[list[dict[str, Any]]]:
-    """Yields all the rows so far, each time that one has gained a repeat."""
+    """Yields all the rows so far, each time that one has gained a repeat.
+
+    `deal` gives each repeat its own share of the bodies, in place of all of them.
+    """
     samples: dict[tuple[int | None, str], list[Sample]] = {}
     devices = {contender.name: contender.devices for contender in contenders}
     for contender in contenders if warm_up else ():
@@ -58,11 +62,12 @@ def measure(
         brief = {**bodies[0], **prompt, "max_tokens": WARM_UP_TOKENS}
         asyncio.run(client.load(contender.endpoint, [brief], 1))
         contender.finish()
-    total = len(concurrencies) * repeats * len(contenders) * len(bodies)
+    total = len(concurrencies) * (1 if deal else repeats) * len(contenders) * len(bodies)
     with tqdm(total=total, unit="request", disable=None) as bar:
         for concurrency, repeat in itertools.product(concurrencies, range(repeats)):
             # The shorter the turns, the more evenly a noisy machine treats the contenders.
-            turns = [[body] for body in bodies] if concurrency == 1 and not rate else [bodies]
+            dealt = bodies[repeat::repeats] if deal else bodies
+            turns = [[body] for body in dealt] if concurrency == 1 and not rate else [dealt]
             current = {contender.name: Sample() for contender in contenders}
             for turn, contender in itertools.product(turns, contenders):
                 bar.set_description(

@@ -70,6 +70,12 @@ class Rig(contextlib.ExitStack):
         for server in self._servers:
             server.wait_until_healthy()
 
+    def stop(self, endpoint: Endpoint) -> None:
+        """Stop a server early, to free its memory."""
+        [server] = [server for server in self._servers if server.url == endpoint.url]
+        self._servers.remove(server)
+        server.close()
+
     @property
     def target(self) -> Server:
         if not self._target:
@@ -77,14 +83,15 @@ class Rig(contextlib.ExitStack):
             self._target = self.start("target", command, self.target_cores)
         return self._target
 
-    def drafter(self, *flags: str) -> tuple[Server, str]:
+    def drafter(self, *flags: str, latency_s: float | None = None) -> tuple[Server, str]:
         """A drafter with these extra flags, and the address at which it looks for its target."""
-        if flags not in self._drafters:
+        latency_s = self.latency_s if latency_s is None else latency_s
+        if (key := (*flags, str(latency_s))) not in self._drafters:
             name = f"drafter-{len(self._drafters) + 1}"
             address = dialled = f"ipc://{self._sockets}/{name}"
-            if self.latency_s:
+            if latency_s:
                 dialled += "-relay"
-                self.callback(Relay(dialled[6:], address[6:], self.latency_s).close)
+                self.callback(Relay(dialled[6:], address[6:], latency_s).close)
             config = to_flags(self.speculative.drafter(self.config)) + to_flags(
                 self.speculative.drafting()
             )
@@ -96,8 +103,8 @@ class Rig(contextlib.ExitStack):
                 f"--target={dialled}",
                 *flags,
             ]
-            self._drafters[flags] = self.start(name, command, self.draft_cores), address
-        return self._drafters[flags]
+            self._drafters[key] = self.start(name, command, self.draft_cores), address
+        return self._drafters[key]
 
     def contender(
         self,
@@ -106,6 +113,8 @@ class Rig(contextlib.ExitStack):
         all_cores: bool = False,
         user_rate: float | None = None,
         drafter_flags: Sequence[str] = (),
+        latency_s: float | None = None,
+        num_drafts: int | None = None,
         **switch: Any,
     ) -> Contender:
         """`method` is a policy or one of `LOCAL_METHODS`. `all_cores` adds the drafter's."""
@@ -119,9 +128,10 @@ class Rig(contextlib.ExitStack):
         )
         settings = dataclasses.asdict(self.speculative)
         settings["trace"] = str(self.folder / f"trace-{name.replace(' ', '-')}.jsonl")
+        settings["num_speculative_tokens"] = num_drafts or self.speculative.num_speculative_tokens
         remote = method not in LOCAL_METHODS
         if remote:
-            drafter, address = self.drafter(*drafter_flags)
+            drafter, address = self.drafter(*drafter_flags, latency_s=latency_s)
             settings |= {"method": "remote", "policy": method, "listen": address}
             settings |= {"model": None, "quantization": None}
             beside = self.speculative.device in (None, self.config.device)

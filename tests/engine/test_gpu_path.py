@@ -220,7 +220,8 @@ class TestOnAGpu:
             pytest.skip("needs two GPUs")
         folder, prompts = save_model(tmp_path, **options), random_prompts([5, 40, 300])
         settings = {"dtype": "float32", "enforce_eager": eager, "tensor_parallel_size": ranks}
-        with LLM(folder, {"method": "remote", "model": drafter}, device="cuda", **settings) as llm:
+        speculative = {"method": "remote", "model": drafter, "policy": "hybrid"}
+        with LLM(folder, speculative, device="cuda", **settings) as llm:
             results = llm.generate(prompts, greedy(40))
             seeded = [greedy(40, temperature=1.0, seed=1, speculative=on) for on in (True, False)]
             with_drafts, without = token_ids(llm.generate(prompts[:1] * 2, seeded))

@@ -33,7 +33,12 @@ DENSE = {"vocab_size": 267, "attention_bias": True, "mlp_bias": True, "intermedi
 def test_tokens_equal_one_ranks_and_transformers(tmp_path, options, ranks):
     model = save_model(tmp_path / "target", fused=ranks == 2, **options)
     drafter = save_model(tmp_path / "drafter", noise=0.05, **options)
-    speculative = {"method": "remote", "model": drafter, "draft_timeout_ms": 5000}
+    speculative = {
+        "method": "remote",
+        "model": drafter,
+        "policy": "hybrid",
+        "draft_timeout_ms": 5000,
+    }
     with LLM(
         model, speculative, **EXACT | {"num_kv_blocks": 16}, tensor_parallel_size=ranks
     ) as llm:

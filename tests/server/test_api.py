@@ -11,7 +11,7 @@ import pytest
 from minispec.net.http import schemas
 from tests.support.engines import random_prompts
 from tests.support.models import BOS, VOCAB, reference_greedy, reference_logits, save_model
-from tests.support.servers import Server, eventually
+from tests.support.servers import ALWAYS_DRAFT, Server, eventually
 
 [PROMPT] = random_prompts([12])
 CHAT = "/v1/chat/completions"
@@ -26,7 +26,7 @@ def servers(tmp_path_factory):
     big, small = (save_model(tmp_path_factory.mktemp("m"), noise=n, **roomy) for n in (0, 0.08))
     flags = ["--served-model-name=tiny", "--reasoning-parser=qwen3", "--max-num-seqs=8"]
     flags += ["--max-queued-requests=16", "--log-interval-s=0.2", "--draft-timeout-ms=2000"]
-    with Server("target", big, "--draft-listen=tcp://127.0.0.1:*", *flags) as target:
+    with Server("target", big, "--draft-listen=tcp://127.0.0.1:*", ALWAYS_DRAFT, *flags) as target:
         address = target.logged(r"connect at (\S+)")[1]
         with Server("draft", small, "--target", address, "--api-key", KEY) as drafter:
             target.wait_for_drafters(1)

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.engines import random_prompts
 from tests.support.models import reference_greedy
-from tests.support.servers import PATIENCE_S, Server, eventually
+from tests.support.servers import ALWAYS_DRAFT, PATIENCE_S, Server, eventually
 
 [PROMPT] = random_prompts([12])
 COUNT = 600
@@ -53,7 +53,14 @@ def drafts_again(server):
 
 def test_either_server_is_frozen_killed_and_restarted(start, folder, target, drafter, expected):
     address = f"ipc://{folder}/link"
-    target_args = ("target", target, "--draft-listen", address, "--breaker-cooldown=0.2")
+    target_args = (
+        "target",
+        target,
+        "--draft-listen",
+        address,
+        "--breaker-cooldown=0.2",
+        ALWAYS_DRAFT,
+    )
     small, big = start("draft", drafter, "--target", address), start(*target_args)
     drafts_again(big)
 
@@ -94,7 +101,10 @@ def test_two_targets_two_drafters_and_a_wrong_secret(start, tmp_path, target, dr
     for name in ("right", "wrong"):
         (tmp_path / name).write_text(f"the {name} secret")
     right, wrong = (f"--cluster-secret-file={tmp_path / name}" for name in ("right", "wrong"))
-    bigs = [start("target", target, "--draft-listen=tcp://127.0.0.1:*", right) for _ in "ab"]
+    bigs = [
+        start("target", target, "--draft-listen=tcp://127.0.0.1:*", right, ALWAYS_DRAFT)
+        for _ in "ab"
+    ]
     addresses = ["--target=" + big.logged(r"connect at (\S+)")[1] for big in bigs]
     *smalls, intruder = (start("draft", drafter, *addresses, key) for key in (right, right, wrong))
     for server in (*bigs, intruder):

@@ -14,6 +14,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+ALWAYS_DRAFT = "--spec-policy=hybrid"  # auto rests a tiny drafter that is as slow as its target
 PATIENCE_S = 120
 
 

@@ -10,6 +10,7 @@ from minispec.options import check_names, check_options, option
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DRAFTS, AUTO_DRAFTS = 3, 7
+BRANCHES = 8
 SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU
 
 
@@ -123,6 +124,7 @@ class SpeculativeConfig(Config):
     max_num_seqs: int | None = option(None, ge=1, flag=None)
     num_kv_blocks: int | None = option(None, ge=1, flag=None)
     context_keep_ratio: Any = option(1.0, flag=None)
+    max_branches: int = option(BRANCHES, ge=0, le=256, flag=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,6 +154,7 @@ class SpeculativeConfig(Config):
     def drafting(self) -> "DrafterConfig":
         return DrafterConfig(
             context_keep_ratio=self.context_keep_ratio,
+            max_branches=self.max_branches,
             synthetic_acceptance=self.synthetic_acceptance,
         )
 
@@ -184,7 +187,10 @@ class DrafterConfig(Config):
         10, "a step for its own users after this many speculative steps", ge=1
     )
     max_branches: int = option(
-        8, "outcomes of a verification to draft for in one spare step; 0 for none", ge=0, le=256
+        BRANCHES,
+        "outcomes of a verification to draft for in one spare step; 0 for none",
+        ge=0,
+        le=256,
     )
     context_keep_ratio: Any = option(
         1.0, "share of a long prompt to keep, half from each end; auto compresses under load"

@@ -44,6 +44,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
+    @property
+    def num_decoding(self) -> int:
+        return sum(request.decoding for request in self.running)
+
     def add(self, request: Request) -> None:
         """Queue a new request, or resume a paused one."""
         self.paused.pop(request, None)

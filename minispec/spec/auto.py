@@ -14,6 +14,7 @@ from minispec.spec.plan import Measurements, Plan
 
 TRIAL_ROUNDS = 8  # of speculating, before its speed-up is judged
 PROBE_ROUND = 3  # of a trial: time is cheaper, which tries costs that may be out of date
+PROBE_PRICE = 0.75
 LEAST_SPEEDUP = 1.02
 REST_ROUNDS = (16, 32, 64)  # of plain decoding, after one, two and more failed trials
 
@@ -54,11 +55,15 @@ class Schedule(Plan):
         return measured.reply_s + measured.accepted_length * measured.step_s > measured.verify_s
 
     @property
+    def _rows(self) -> int:
+        """Of a pass without drafts."""
+        return self.measured.batch_size + self.measured.others
+
+    @property
     def _price(self) -> float:
         """Of a second, in tokens."""
-        batch = self.measured.batch_size
-        rate = max(1, self.measured.speedup) * batch / float(self.measured.pass_s(batch))
-        return 0.75 * rate if self.probe else rate
+        rate = max(1, self.measured.speedup) * self._rows / float(self.measured.pass_s(self._rows))
+        return PROBE_PRICE * rate if self.probe else rate
 
     def _chances(self, offers: Sequence[Offer], steps: int, blind: bool) -> np.ndarray:
         """[offers, drafts] after `steps` more draft steps. `blind` hides sampled drafts' own."""
@@ -73,7 +78,7 @@ class Schedule(Plan):
         """The best lengths and their worth: the batch's drafts join in order of survival."""
         survival = chances.cumprod(1).ravel()
         order = np.argsort(-survival, kind="stable")
-        seconds = self.measured.pass_s(self.measured.batch_size + np.arange(len(order) + 1))
+        seconds = self.measured.pass_s(self._rows + np.arange(len(order) + 1))
         worth = np.append(0, survival[order].cumsum()) - self._price * (seconds - seconds[0])
         chosen = order[: worth.argmax()] // self.num_drafts
         return np.bincount(chosen, minlength=len(chances)).tolist(), float(worth.max())
@@ -85,7 +90,7 @@ class Schedule(Plan):
         of another request's length, would favour some tokens and so bias rejection sampling.
         """
         batch = self.measured.batch_size
-        seconds = self.measured.pass_s(batch * np.arange(1, len(offer.chances) + 2))
+        seconds = self.measured.pass_s(self._rows + batch * np.arange(len(offer.chances) + 1))
         pays = np.cumprod(offer.chances) > self._price * np.diff(seconds) / batch
         return int(np.append(pays, False).argmin())
 
@@ -100,11 +105,14 @@ class Auto:
     def plan(self, measured: Measurements) -> Plan:
         if not measured.pass_s(measured.batch_size):
             return Plan("plain", 0)  # the first pass shows what one costs
+        if measured.reading and self._round >= 0:  # no verdict now, nor right after
+            self._round = min(self._round, TRIAL_ROUNDS // 2)
+            return Schedule("auto", _useful_drafts(measured), measured=measured)
         if self._round >= TRIAL_ROUNDS:
             if measured.speedup < LEAST_SPEEDUP:
                 self._round = -REST_ROUNDS[min(self._failures, len(REST_ROUNDS) - 1)]
                 self._failures += 1
-            elif self._round > REST_ROUNDS[-1]:
+            elif self._round > 2 * TRIAL_ROUNDS:
                 self._failures = 0
         self._round += 1
         if self._round <= 0:
@@ -116,6 +124,7 @@ class Auto:
 def _useful_drafts(measured: Measurements) -> int:
     """How far to draft: as far as a request with unusually sure drafts would be verified."""
     batch, counts = measured.batch_size, np.arange(measured.num_drafts + 1)
-    seconds = measured.pass_s(batch * (counts + 1))
-    rates = (measured.acceptance ** (counts / 4)).cumsum() / seconds
+    sure = measured.acceptance**0.25  # about a quarter of the usual rejections
+    tokens = measured.others + batch * (sure**counts).cumsum()
+    rates = tokens / measured.pass_s(measured.others + batch * (counts + 1))
     return min(measured.num_drafts, int(rates.argmax()) + 1)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
@@ -35,6 +36,7 @@ class LocalProposer(Proposer):
         self._mirrors: dict[Request, Mirror] = {}
         self._sessions = itertools.count()
         self._drafter_steps: list[tuple[float, float]] = []
+        self._spent_s = 0.0  # on this round's drafts, apart from reading prompts
 
     def attach(self, engine: Engine) -> None:
         self.engine = engine
@@ -44,10 +46,11 @@ class LocalProposer(Proposer):
             )
 
     def propose(self, requests: Sequence[Request]) -> None:
-        self._drafter_steps = []
+        self._drafter_steps, self._spent_s = [], 0.0
         if not requests:
             return
-        self.plan = plan = self.policy.plan(self.meter.measurements(1.0, len(requests)))
+        started_s, others = self.engine.clock(), self.engine.scheduler.num_decoding - len(requests)
+        self.plan = plan = self.policy.plan(self.meter.measurements(1.0, len(requests), others))
         for request in requests:
             if request not in self._mirrors:
                 self._mirrors[request] = Mirror(request, next(self._sessions))
@@ -60,6 +63,7 @@ class LocalProposer(Proposer):
                 pass
         for mirror, length in zip(mirrors, lengths, strict=True):
             mirror.request.proposal = mirror.drafts[:length]
+        self._spent_s += self.engine.clock() - started_s
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
@@ -67,7 +71,7 @@ class LocalProposer(Proposer):
                 mirror.advance(outcome, self.meter.calibration)
         waited_s = sum(duration for _, duration in self._drafter_steps)
         outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
-        self.meter.record(step.duration_s, outcomes, step.num_tokens, waited_s, step.prefill)
+        self.meter.record(step.duration_s, outcomes, step.num_tokens, self._spent_s, step.prefill)
         self.trace.round(step, mode=self._mode, wait_s=waited_s, drafter_steps=self._drafter_steps)
 
     def release(self, request: Request) -> None:
@@ -85,18 +89,16 @@ class LocalProposer(Proposer):
         return "standalone" if self.plan.num_drafts else "plain"
 
     def _draft_while_it_pays(self, plan: Schedule, mirrors: list[Mirror]) -> list[int]:
+        if plan.probe:  # only a step can show that steps have become cheaper
+            self.meter.step_s.forget()
+            plan = replace(plan, measured=replace(plan.measured, step_s=0.0))
         while True:
             offers = [
                 m.offer(plan.num_drafts, self.meter.calibration, m.request in self._mirrors)
                 for m in mirrors
             ]
-            # Only a step can show that steps have become cheaper.
-            probing = plan.probe and not self._drafter_steps
-            if not (probing or plan.patience(offers, self.meter.step_s.value)):
-                break
-            if not self._draft(mirrors):
-                break
-        return plan.lengths(offers)
+            if not (plan.patience(offers, self.meter.step_s.value) and self._draft(mirrors)):
+                return plan.lengths(offers)
 
     def _draft(self, mirrors: list[Mirror]) -> bool:
         """One step of the draft model. Returns whether it had anything to do."""
@@ -107,7 +109,9 @@ class LocalProposer(Proposer):
         reading = any(session.unread > SHORT_CATCH_UP for session in self.drafter.sessions.values())
         if stepped := self.drafter.step():
             self._drafter_steps.append((clock(), clock() - started_s))
-            if not reading:
+            if reading:
+                self._spent_s -= clock() - started_s
+            else:
                 self.meter.step_s.add(clock() - started_s)
         for reply in self.drafter.replies().get("", ()):
             if not (mirror := live.get(reply.session)):

@@ -24,6 +24,9 @@ class Average:
         self.samples += 1
         self.value += (sample - self.value) * max(self.weight, 1 / self.samples)
 
+    def forget(self) -> None:
+        self.value, self.samples = 0.0, 0
+
 
 class Meter:
     def __init__(self, num_drafts: int) -> None:
@@ -40,6 +43,7 @@ class Meter:
         self._gain = Average(0.1, value=1, samples=1)  # a request's tokens in a round
         self._length = Average(0.1, value=1, samples=1)  # a round's time, in plain passes
         self._last_step_s = 0.0
+        self._last_prefill = False
 
     def record(
         self,
@@ -50,7 +54,7 @@ class Meter:
         prefill: bool = False,
     ) -> None:
         """One pass, with each request's numbers of drafted and accepted tokens."""
-        self._last_step_s = seconds
+        self._last_step_s, self._last_prefill = seconds, prefill
         gains = [accepted + 1 for drafted, accepted in outcomes if drafted]
         if gains:
             self.accepted_length.add(sum(gains) / len(gains))
@@ -60,13 +64,13 @@ class Meter:
                 self.plain_s[len(outcomes)].add(seconds)
             self.pass_s.add(tokens, seconds)
             self.calibration.fade()
-        if outcomes and not prefill:
-            drafted, accepted = map(sum, zip(*outcomes, strict=True))
-            plain_s = float(self.pass_s(tokens - drafted))
-            self._gain.add(1 + accepted / len(outcomes))
-            self._length.add((float(self.pass_s(tokens)) + waited_s) / plain_s)
+            rows = tokens - sum(drafted for drafted, _ in outcomes)
+            self._gain.add(1 + sum(accepted for _, accepted in outcomes) / rows)
+            self._length.add(float((self.pass_s(tokens) + waited_s) / self.pass_s(rows)))
 
-    def measurements(self, rollback_ratio: float, batch_size: int) -> Measurements:
+    def measurements(
+        self, rollback_ratio: float, batch_size: int, others: int = 0, reading: bool = False
+    ) -> Measurements:
         return Measurements(
             self.verify_s.value,
             self.draft_s.value,
@@ -80,6 +84,8 @@ class Meter:
             self.reply_s.value,
             self.step_s.value,
             self._gain.value / self._length.value,
+            others,
+            reading or self._last_prefill,
         )
 
     @property

@@ -11,10 +11,11 @@ from minispec.spec.auto import Offer
 from minispec.spec.calibration import Calibration
 
 Q_TOLERANCE = 1e-4
+SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first drafts to be awaited
 
 
 class Repair(NamedTuple):
-    """Drafts asked for from scratch. The time until they arrive measures T_D."""
+    """Drafts asked for from scratch. The time until they arrive is measured."""
 
     round: int
     asked_s: float
@@ -39,6 +40,11 @@ class Mirror:
         self._ahead = 0
         self._base = len(request.tokens)  # the position of drafts[0]
         self._newest = (0, -1)  # round and size of the newest reply
+
+    @property
+    def has_read(self) -> bool:
+        """Whether the drafter has read the context, or soon will have."""
+        return not self.reading and (self.heard or len(self.request.tokens) <= SHORT_CONTEXT)
 
     def update(self, ahead: int, verifying: int | None = None) -> Update | None:
         """What is new since the last update, if anything is."""
@@ -76,7 +82,13 @@ class Mirror:
             return "stale"
         self._newest, self.heard, self.reading = order, True, reply.status == "reading"
         drafts = [Draft(g.token, g.q_ids, g.q_probs, g.confidence) for g in guesses]
-        return None if self._align(reply.start, drafts) else "stale"
+        pending, fits = self.drafts, self._align(reply.start, drafts)
+        if pending and not self.request.sampler.exact:
+            # A drafter that lost its guesses draws anew. Whether we waited to hear of that may
+            # depend on the drafts at hand, so dropping them would bias rejection sampling.
+            same = [d.token for d in self.drafts[: len(pending)]] == [d.token for d in pending]
+            self.drafts = pending + (self.drafts[len(pending) :] if same else [])
+        return None if fits else "stale"
 
     def _align(self, start: int, drafts: list[Draft]) -> bool:
         tokens = self.request.tokens

@@ -24,6 +24,8 @@ class Measurements:
     reply_s: float = 0.0  # from asking for a repair to its first draft
     step_s: float = 0.0  # from one draft to the next
     speedup: float = 1.0  # of the last rounds, waits included, over plain decoding
+    others: int = 0  # decoding requests in the same pass that get no drafts
+    reading: bool = False  # the last round says nothing of speed-ups: a model was reading prompts
 
     @property
     def drafting_is_bottleneck(self) -> bool:

@@ -40,7 +40,7 @@ class RemoteProposer(Proposer):
         self._waited_s = 0.0
 
     def attach(self, engine: Engine) -> None:
-        self.clock = engine.clock
+        self.clock, self._scheduler = engine.clock, engine.scheduler
         hello = Hello(engine.tokenizer.fingerprint, engine.vocab_size, engine.max_model_len)
         self.link = Link(self.transport, lambda _: hello, self.clock)
         self.exchange = Exchange(self.link, self.config, self.meter, engine.vocab_size, self.clock)
@@ -56,7 +56,12 @@ class RemoteProposer(Proposer):
         if not placed:
             return
         rollbacks = sum(mirror.rollback for _, mirror in placed)
-        self.measured = self.meter.measurements(rollbacks / len(placed), len(placed))
+        self.measured = self.meter.measurements(
+            rollbacks / len(placed),
+            len(placed),
+            self._scheduler.num_decoding - len(placed),
+            reading=not any(mirror.has_read for _, mirror in placed),
+        )
         self.plan = plan = self.policy.plan(self.measured)
         if plan.resting:
             return
@@ -80,8 +85,9 @@ class RemoteProposer(Proposer):
             if outcome.request in self.roster.placed:
                 self.roster.placed[outcome.request][1].advance(outcome, self.meter.calibration)
         outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
-        self.meter.record(step.duration_s, outcomes, step.num_tokens, self._waited_s, step.prefill)
         self.exchange.collect()
+        spent_s = self._waited_s + max(0, self.clock() - step.started_s - step.duration_s)
+        self.meter.record(step.duration_s, outcomes, step.num_tokens, spent_s, step.prefill)
         self.modes[self.plan.mode] += 1
         self.trace.round(
             step,

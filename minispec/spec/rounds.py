@@ -8,8 +8,6 @@ from minispec.spec.mirror import Mirror
 from minispec.spec.plan import Plan
 from minispec.spec.roster import Seat
 
-SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first drafts to be awaited
-
 Placed = list[tuple[Seat, Mirror]]
 
 
@@ -40,11 +38,12 @@ def follow_schedule(plan: Schedule, placed: Placed, exchange: Exchange) -> None:
         return [mirror.offer(plan.num_drafts, calibration, more) for (_, mirror), more in pairs]
 
     offers = look()
-    if waited := plan.patience(offers, plan.measured.reply_s) > 0:
+    waits = plan.patience(offers, plan.measured.reply_s) > 0
+    if waits:
         _ask(placed, [(plan.num_drafts + 1, None)] * len(placed), exchange, timed=True)
         offers = _wait_while_it_pays(plan, look, exchange)
     lengths = plan.lengths(offers)
-    _ask(placed, [(n + 1 + plan.num_drafts, n) for n in lengths], exchange, timed=not waited)
+    _ask(placed, [(n + 1 + plan.num_drafts, n) for n in lengths], exchange, timed=not waits)
     for (_, mirror), length in zip(placed, lengths, strict=True):
         mirror.request.proposal = mirror.drafts[:length]
 
@@ -97,18 +96,13 @@ def _ask(
     empty = {
         seat: mirror
         for seat, mirror in placed
-        if not mirror.drafts and mirror.request.room > 0 and _has_read(mirror)
+        if not mirror.drafts and mirror.request.room > 0 and mirror.has_read
     }
     for seat, mirror in empty.items() if timed else ():
         exchange.time_first_draft(seat, mirror)
     exchange.roster.send()
 
 
-def _has_read(mirror: Mirror) -> bool:
-    """Whether the drafter has read the context, or soon will have."""
-    return not mirror.reading and (mirror.heard or len(mirror.request.tokens) <= SHORT_CONTEXT)
-
-
 def _drafts_are_near(seat: Seat, mirror: Mirror, now_s: float) -> bool:
     trusted = mirror.heard or seat.breaker.state(now_s) == "closed"
-    return mirror.session in seat.mirrors and _has_read(mirror) and trusted
+    return mirror.session in seat.mirrors and mirror.has_read and trusted

@@ -30,6 +30,7 @@ class Tree:
         self.request = request
         self.branches: list[Branch] = []
         self._computed = self._next_slot = request.table.computed
+        self._starved = False  # of blocks
         trunk, reach = request.proposal, 1.0
         for at, draft in enumerate(trunk):
             chance = typical_chance(draft.confidence, request.sampler.exact)
@@ -42,7 +43,7 @@ class Tree:
 
     def candidates(self) -> list[Branch]:
         """What could grow. Nothing can once the request has lost its KV."""
-        if self.request.table.computed != self._computed:
+        if self._starved or self.request.table.computed != self._computed:
             return []
         return [b for b in (self._tip, *self.branches) if b.room > 0 and b.worth > LEAST_WORTH]
 
@@ -50,7 +51,7 @@ class Tree:
         """Add the branches' last tokens, if there are free blocks. Nobody is evicted for them."""
         table, start = self.request.table, self._next_slot
         if table.missing(start + len(branches)) > table.pool.num_free:
-            self._computed = -1
+            self._starved = True
             return False
         self._next_slot += len(branches)
         table.grow(self._next_slot)

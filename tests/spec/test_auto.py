@@ -9,10 +9,13 @@ import pytest
 
 from minispec.bench.plan import curve
 from minispec.config import DrafterConfig
-from minispec.engine.request import Draft
+from minispec.engine.request import Draft, Request
+from minispec.engine.sampling import Sampler
+from minispec.net.messages import Guess, Reply
 from minispec.spec.auto import Offer, Schedule
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
+from minispec.spec.mirror import Mirror
 from minispec.spec.plan import Measurements
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import save_model
@@ -171,3 +174,38 @@ def test_in_process_drafting_chooses_lengths_too(models, drafter, least):
     world = World(models[0], step_s=STEPPED)
     world.draft_in_process(models[drafter], 0.012)
     assert speedup(world) > least
+
+
+def test_in_process_drafting_recovers_from_a_stalled_step(models):
+    world = World(models[0], step_s=STEPPED)
+    world.draft_in_process(models[1], 0.012)
+    world.proposer.meter.step_s.add(5.0)
+    assert speedup(world) > 1.25
+
+
+def test_requests_that_opt_out_do_not_pay_for_anothers_waits(models):
+    world = make_world(*models[:2], cost=FLAT, step_s=0.03)
+    started, params = world.now, [greedy(400)] + [greedy(60, speculative=False)] * 30
+    for index, each in enumerate(params):
+        last = world.engine.add_request(str(index), [5], each)
+    while not last.finished:
+        world.engine.step()
+    assert world.now - started < 1.03 * 60 * FLAT(31)
+
+
+def test_a_drafter_is_not_judged_while_it_reads(models):
+    world = World(models[0], step_s=STEPPED, speculative={"policy": "auto"})
+    world.add_drafter(models[0], 0.012, max_num_batched_tokens=1)
+    generate(world.engine, random_prompts([400]), greedy(100))
+    assert world.proposer.modes["plain"] <= 2 and world.engine.stats.speculation.accepted > 20
+
+
+def test_sampled_drafts_at_hand_are_never_replaced():
+    request = Request([5], 99, Sampler(greedy(temperature=1.0), 1), None)
+    mirror, q = Mirror(request, 0), ([7, 8, 9], [0.5, 0.25, 0.25])
+    for tokens, expected in [([7], [7]), ([], [7]), ([8, 9], [7]), ([7, 9], [7, 9])]:
+        update = mirror.update(4, verifying=0)
+        assert not mirror.take(
+            Reply(0, update.round, "drafts", 1, [Guess(t, *q) for t in tokens]), 10
+        )
+        assert [draft.token for draft in mirror.drafts] == expected

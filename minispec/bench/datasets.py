@@ -191,7 +191,11 @@ def _messages(value: Any) -> Messages:
             content = "\n".join(str(part["text"]) for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
             raise ValueError("a message needs a role and text content")
-        messages.append({"role": ROLES.get(role.lower(), role.lower()), "content": content})
+        role = role.strip().lower()
+        messages.append({"role": ROLES.get(role, role), "content": content})
+    roles = {message["role"] for message in messages}
+    if "user" not in roles and (unknown := roles - {"system", "assistant"}):
+        raise ValueError(f"no message is from user or human; who is {min(unknown)!r}?")
     return messages
 
 

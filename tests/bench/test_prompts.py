@@ -15,6 +15,8 @@ ROWS = [
     ({"question": ASK, "answer": "#### 4"}, ASK),
     ({"problem": ASK, "solution": "…", "level": 3}, ASK),
     ({"conversations": [{"from": "gpt", "value": "Hi"}, {"from": "human", "value": ASK}]}, ASK),
+    ({"conversations": [{"from": " Human ", "value": ASK}]}, ASK),
+    ({"conversations": [{"from": "gpt", "value": "Hi"}]}, None),
     ({"conversations": []}, None),
     ({"context": "Text", "input": ASK, "answers": []}, f"Text\n\n{ASK}"),
     ({"context": "Text", "input": ""}, "Text"),
@@ -56,6 +58,7 @@ def test_every_data_set_in_every_layout(tmp_path, encoding, newline):
         ('[\n{"prompt": "a"}\n', "bad JSON: expected"),
         ('{"prompt": "a"}\n{"question": 5}', "line 2: question must be a string"),
         ('{"messages": [{"role": "user"}]}', "line 1: a message needs"),
+        ('{"conversations": [{"from": "Ann", "value": "Hi"}]}', "line 1: .* who is 'ann'"),
         ("\n", "holds no prompts"),
     ],
 )

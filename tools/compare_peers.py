@@ -1,7 +1,8 @@
 """Measure minispec, llama.cpp and transformers in turns, on the same weights and cores.
 
-llama.cpp needs a native build of `llama-server`, and F16 GGUF files of both models from its
-`convert_hf_to_gguf.py`. Three copies of the target are in memory at most.
+llama.cpp needs a native build of `llama-server`, and GGUF files from its `convert_hf_to_gguf.py`:
+F16 for the target, and Q8_0 to match an int8 drafter. Three copies of the target are in memory
+at most.
 """
 
 import sys
@@ -29,8 +30,8 @@ def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
         command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
         if name.endswith("draft"):
             command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]
-            command += ["--spec-draft-n-max", rig.speculative.num_speculative_tokens or 3]
-            command += ["--spec-draft-p-min", 0]
+            command += ["--spec-draft-n-max", args.llama_drafts]
+            command += ["--spec-draft-p-min", args.llama_p_min]
     else:
         script = Path(__file__).with_name("transformers_server.py")
         command = [sys.executable, script, rig.config.model, "--threads", threads]
@@ -43,6 +44,8 @@ def add_peer_flags(parser) -> None:
     parser.add_argument("--llama-server", help="the binary")
     parser.add_argument("--gguf", help="the target's weights for llama.cpp")
     parser.add_argument("--draft-gguf", help="the drafter's")
+    parser.add_argument("--llama-drafts", type=int, default=3, help="at most, in a round")
+    parser.add_argument("--llama-p-min", type=float, default=0, help="a less sure draft ends them")
     parser.add_argument("--llama-context", type=int, default=4096, help="tokens for each stream")
 
 

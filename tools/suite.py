@@ -25,7 +25,7 @@ class Suite:
 
     def headline(self) -> None:
         ours = [self.rig.contender(method) for method in ("plain", "hybrid", "auto")]
-        self.run("headline", [*ours, self.peer("llama.cpp")], self.prompts(3, 512), cached=False)
+        self.run("headline", [*ours, self.peer("llama.cpp")], self.prompts(6, 512), cached=False)
 
     def methods(self) -> None:
         extra = [
@@ -37,10 +37,10 @@ class Suite:
                 num_drafts=3,
             ),
         ]
-        self.run("methods", self.many(METHODS) + extra, self.prompts(3, 48, skip_prompts=3))
+        self.run("methods", self.many(METHODS) + extra, self.prompts(3, 64, skip_prompts=6))
 
     def batch(self) -> None:
-        self.run("batch", self.many(METHODS), self.prompts(8, 24), 8, repeats=1)
+        self.run("batch", self.many(METHODS), self.prompts(8, 32), 8, repeats=1)
 
     def batch_peer(self) -> None:
         both = [self.rig.contender("plain"), self.peer("llama.cpp", slots=8)]
@@ -59,7 +59,7 @@ class Suite:
             self.peer(name, all_cores=True, cached=True)
             for name in ("llama.cpp", "llama.cpp-draft")
         ]
-        self.run("equal-cores", ours + self.many(["hybrid", "auto"]) + peers, self.prompts(3, 64))
+        self.run("equal-cores", ours + self.many(["hybrid", "auto"]) + peers, self.prompts(6, 64))
 
     def sampled(self) -> None:
         self.run("temperature-0.6", self.many(MAIN), self.prompts(3, 32, temperature=0.6))
@@ -91,7 +91,7 @@ class Suite:
     def users(self) -> None:
         for policy in ("hybrid", "auto"):
             both = [self.one(policy), self.one(policy, f"{policy}, 0.25 a second", user_rate=0.25)]
-            self.run(f"users-{policy}", both, self.prompts(3, 80))
+            self.run(f"users-{policy}", both, self.prompts(6, 80))
 
     def saturation(self) -> None:
         busy = [self.one("auto", f"auto, {rate} a second", user_rate=rate) for rate in (1, 2, 4)]

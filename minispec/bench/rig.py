@@ -80,7 +80,9 @@ class Rig(contextlib.ExitStack):
     def target(self) -> Server:
         if not self._target:
             command = [sys.executable, "-m", "minispec.bench.server", *to_flags(self.config)]
-            self._target = self.start("target", command, self.target_cores)
+            # `prepare` narrows the cores. OpenMP counts them once, at start-up, and its threads
+            # would sleep between operations if they came to outnumber that count.
+            self._target = self.start("target", command, self.target_cores + self.draft_cores)
         return self._target
 
     def drafter(self, *flags: str, latency_s: float | None = None) -> tuple[Server, str]:

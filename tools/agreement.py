@@ -1,4 +1,4 @@
-"""How often a drafter's first choice is the target's greedy token, alone and after n-gram lookup."""
+"""How often a drafter's first choice is the target's greedy token, with or without n-grams."""
 
 import itertools
 
@@ -58,7 +58,7 @@ def compare(model: str, pairs: list[tuple[list[int], list[int]]]) -> None:
             row[name] = f"{sum(right) / len(right):.3f}"
         rows.append(row)
     print(f"{len(truth)} positions")
-    print(table(rows, {name: lambda row, name=name: row[name] for name in rows[0]}))
+    print(table(rows))
 
 
 def main() -> None:

@@ -91,14 +91,14 @@ class Suite:
     def users(self) -> None:
         for policy in ("hybrid", "auto"):
             both = [self.one(policy), self.one(policy, f"{policy}, 0.25 a second", user_rate=0.25)]
-            self.run(f"users-{policy}", both, self.prompts(6, 80))
+            self.run(f"users-{policy}", both, self.prompts(9, 64))
 
     def saturation(self) -> None:
         busy = [self.one("auto", f"auto, {rate} a second", user_rate=rate) for rate in (1, 2, 4)]
         self.run("saturation", [self.one("auto"), *busy], self.prompts(1, 64), repeats=1)
 
     def sweep(self) -> None:
-        bodies = [body | {"logit_bias": {"10": 100}} for body in self.prompts(1, 40)]
+        bodies = [body | {"logit_bias": {"10": 100}} for body in self.prompts(1, 48)]
         contenders = [
             self.one(
                 policy,
@@ -108,7 +108,7 @@ class Suite:
             for rate in (0.3, 0.6, 0.9)
             for policy in ("ordinary", "parallel", "hybrid")
         ]
-        self.run("sweep", [self.one("plain"), *contenders], bodies, repeats=1)
+        self.run("sweep", [self.one("plain"), *contenders], bodies, deal=False)
 
     def one(self, method: str, name: str | None = None, **options) -> Contender:
         return self.rig.contender(method, name, keep_cache=True, **options)

@@ -56,6 +56,7 @@ def measure(
     """
     samples: dict[tuple[int | None, str], list[Sample]] = {}
     devices = {contender.name: contender.devices for contender in contenders}
+    sampled = {"same_as_plain": None} if any(body.get("temperature") for body in bodies) else {}
     for contender in contenders if warm_up else ():
         prompt = {"prompt": bodies[0]["prompt"][:8]} if "prompt" in bodies[0] else {}
         contender.prepare()
@@ -81,6 +82,7 @@ def measure(
                     samples.setdefault((concurrency, contender.name), []).append(sample)
                     yield [
                         _row(name, devices[name], level, own, samples.get((level, baseline), []))
+                        | sampled
                         for (level, name), own in samples.items()
                     ]
 

@@ -146,7 +146,9 @@ def curve(points: Mapping[int, float]) -> Callable[[int], float]:
         if x <= xs[0] or len(xs) == 1:
             return points[xs[0]]
         right = min(bisect.bisect_left(xs, x), len(xs) - 1)
-        slope = (points[xs[right]] - points[xs[right - 1]]) / (xs[right] - xs[right - 1])
+        # Past the end, two close and noisy points would give a wild slope.
+        left = right - 1 if x <= xs[-1] else max(0, bisect.bisect_right(xs, xs[-1] / 2) - 1)
+        slope = (points[xs[right]] - points[xs[left]]) / (xs[right] - xs[left])
         return points[xs[right]] + (x - xs[right]) * (max(0, slope) if x > xs[-1] else slope)
 
     return functools.cache(cost)

@@ -97,6 +97,8 @@ def plot_timeline(rounds: Sequence[Round], path: str | Path) -> None:
         ("critical_ratio", "threshold r*", {"color": "#cc79a7", "linestyle": "--"}),
     ):
         values = [math.nan if (v := getattr(each, name)) is None else v for each in rounds]
+        if name == "critical_ratio" and any(each.mode == "auto" for each in rounds):
+            continue  # auto neither measures nor uses it
         ratios.step(times, values, where="post", label=label, **style)
     ratios.set(xlabel="Time (s)", ylabel="Share of requests", ylim=(-0.05, 1.4), yticks=[0, 0.5, 1])
     ratios.set_xlim(0, rounds[-1].start_s + rounds[-1].verify_s - origin)

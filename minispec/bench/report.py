@@ -4,6 +4,7 @@ import datetime
 import importlib.metadata
 import itertools
 import json
+import operator
 import platform
 import re
 import sys
@@ -32,7 +33,7 @@ def record(progress: Iterable[list[Row]], folder: Path, settings: dict[str, Any]
             partial.replace(path)
     finally:
         if rows:
-            print(table(rows), f"\nSaved in {path}", sep="\n")
+            print(table(rows, COLUMNS), f"\nSaved in {path}", sep="\n")
     return rows
 
 
@@ -106,8 +107,9 @@ COLUMNS: dict[str, Callable[[Row], Any]] = {
 }
 
 
-def table(rows: Sequence[Row], columns: dict[str, Callable[[Row], Any]] = COLUMNS) -> str:
-    """Markdown, without the columns that are empty throughout."""
+def table(rows: Sequence[Row], columns: dict[str, Callable[[Row], Any]] | None = None) -> str:
+    """Markdown, without the columns that are empty throughout. By default, one for each key."""
+    columns = columns or {key: operator.itemgetter(key) for key in rows[0]}
     lines: list[list[str]] = [[] for _ in range(len(rows) + 2)]
     for title, read in columns.items():
         values = [read(row) for row in rows]

@@ -134,8 +134,6 @@ class Benchmark:
                     revenue = config.target_price * row["output_tokens_per_s"]
                     revenue += config.drafter_price * row["drafter_tokens_per_s"]
                     row["benefit"] = revenue / 1000 / (sum(row["devices"].values()) or 1)
-                if workload.temperature:
-                    row["same_as_plain"] = None
             yield rows
 
     def make_bodies(self, workload: Workload) -> list[Body]:

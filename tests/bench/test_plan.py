@@ -62,3 +62,8 @@ def test_the_batch_follows_from_the_rate_by_littles_law():
     assert row["cost_per_million_tokens"] == pytest.approx(1000 / 990)
     plain, local = predict(PlanConfig(**settings, methods="plain,standalone", request_rate=80))
     assert plain["latency_s"] == float("inf") and local["best"] and local["drafts"] > 3
+
+
+def test_a_curve_goes_on_at_its_broad_slope_and_not_at_its_last_wiggle():
+    cost = curve({1: 1.0, 10: 10.0, 19: 21.0, 20: 20.0})
+    assert [cost(x) for x in (1, 5, 19, 30)] == pytest.approx([1, 5, 21, 30])

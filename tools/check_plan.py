@@ -1,0 +1,41 @@
+"""Predict each method of a `bench run` from the other methods' traces, and compare.
+
+Run from the repository's root: python -m tools.check_plan FOLDER [CONCURRENCY]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from minispec.bench.plan import PlanConfig, predict
+from minispec.bench.report import table
+from minispec.bench.traces import read_trace
+from minispec.config import DRAFTS
+
+METHODS = ("standalone", "ordinary", "parallel", "hybrid", "minedraft", "pearl")
+
+
+def measured(trace: Path) -> float:
+    rounds = [each for each in read_trace(trace) if not each.prefill]
+    tokens = sum(len(each.accepted) + sum(each.accepted) for each in rounds)
+    return tokens / sum(each.wait_s + each.verify_s for each in rounds)
+
+
+def compare(folder: str, method: str, concurrency: str) -> dict:
+    traces = {name: Path(folder, f"trace-{name}.jsonl") for name in METHODS}
+    actual = measured(traces.pop(method))
+    with tempfile.NamedTemporaryFile() as others:
+        Path(others.name).write_bytes(b"".join(path.read_bytes() for path in traces.values()))
+        options = {"concurrency": concurrency, "num_speculative_tokens": str(DRAFTS)}
+        [row] = predict(PlanConfig(others.name, methods=method, **options))
+    predicted = row["output_tokens_per_s"]
+    error = f"{predicted / actual - 1:+.0%}"
+    return {"method": method, "predicted tok/s": predicted, "measured": actual, "error": error}
+
+
+def main(folder: str, concurrency: str = "1") -> None:
+    print(table([compare(folder, method, concurrency) for method in METHODS]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -3,14 +3,35 @@
 import statistics
 import sys
 import time
+from unittest import mock
 
 import psutil
 import torch
 
+from minispec import SamplingParams
 from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.flags import Parser, from_flags, run_command
+
+
+def outside_ms(engine: Engine, streams: int, context: int) -> float:
+    """A decoding step's median time outside the forward pass."""
+    inside, forward, times = [], engine.runner.forward, []
+
+    def timed(batch: Batch) -> torch.Tensor:
+        started, logits = time.perf_counter(), forward(batch)
+        inside.append(time.perf_counter() - started)
+        return logits
+
+    for index in range(streams):
+        params = SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
+        engine.add_request(str(index), [10] * context, params)
+    with mock.patch.object(engine.runner, "forward", timed):
+        while engine.has_unfinished_requests():
+            started, _ = time.perf_counter(), engine.step()
+            times.append(time.perf_counter() - started - inside[-1])
+    return statistics.median(times) * 1e3
 
 
 def main() -> None:
@@ -21,6 +42,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--operators", action="store_true", help="also list where the time goes")
     parser.add_argument("--busy-core", type=int, help="also time it with this other core spinning")
+    parser.add_argument("--streams", type=int, help="also time the rest of their steps")
     args = parser.parse_args()
     engine = Engine(from_flags(EngineConfig, args))
     blocks = engine.pool.allocate(-(-(args.context + max(args.tokens)) // engine.pool.block_size))
@@ -49,6 +71,8 @@ def main() -> None:
         finally:
             spinner.kill()
         print(f"beside a busy core: {statistics.median(ratios):.2f} times as long")
+    if args.streams:
+        print(f"outside the pass: {outside_ms(engine, args.streams, args.context):.1f} ms a step")
     if args.operators:
         with torch.profiler.profile() as profile:
             seconds(args.tokens[-1])

@@ -73,7 +73,7 @@ class Meter:
     ) -> Measurements:
         return Measurements(
             self.verify_s.value,
-            self.draft_s.value,
+            self.draft_s.value or self.step_s.value,  # a drafter that never errs times no repair
             self.accepted_length.value,
             rollback_ratio,
             self.num_drafts,

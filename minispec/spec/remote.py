@@ -119,7 +119,7 @@ class RemoteProposer(Proposer):
             "rollback_ratio": self.measured.rollback_ratio,
             "critical_rollback_ratio": self.measured.critical_ratio,
             "target_step_seconds": self.measured.verify_s,
-            "draft_step_seconds": self.measured.draft_s or self.measured.step_s,
+            "draft_step_seconds": self.measured.draft_s,
             "breaker_open": len(states) - states.count("closed"),
             **{f"rounds/{mode}": count for mode, count in dict(self.modes).items()},
             **{f"events/{name}": count for name, count in dict(self.roster.counts).items()},

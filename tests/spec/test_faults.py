@@ -60,6 +60,14 @@ def test_parallel_never_waits_until_drafting_is_the_bottleneck(target, drafter):
     )
 
 
+def test_a_slow_drafter_that_never_errs_is_seen_as_the_bottleneck(target):
+    world = World(target, speculative={"policy": "hybrid"})
+    world.add_drafter(target, 0.11)
+    result, _ = timed(world)
+    assert world.proposer.measured.draft_s == pytest.approx(0.11, rel=0.1)
+    assert world.proposer.modes["conservative"] > 5 and result.speculation.accepted > 30
+
+
 def test_a_late_guess_from_before_a_repair_is_no_second_rollback(target):
     world = World(target, speculative={"policy": "parallel"})
     world.network.latency_s = 0.015  # so that wrong continuations are still on their way

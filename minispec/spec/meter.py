@@ -71,9 +71,11 @@ class Meter:
     def measurements(
         self, rollback_ratio: float, batch_size: int, others: int = 0, reading: bool = False
     ) -> Measurements:
+        # A drafter that never errs has no repair to time. T_D means nothing before there is a T_T.
+        untimed_s = self.step_s.value if self.verify_s.samples else 0.0
         return Measurements(
             self.verify_s.value,
-            self.draft_s.value or self.step_s.value,  # a drafter that never errs times no repair
+            self.draft_s.value or untimed_s,
             self.accepted_length.value,
             rollback_ratio,
             self.num_drafts,

@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
-from minispec.engine.hardware import choose_device, split_cores
+from minispec.engine.device.hardware import choose_device, split_cores
 from minispec.engine.proposer import Proposer
 from minispec.net.security import is_local, read_keys
 from minispec.net.transport import Dialer, Listener
-from minispec.spec.local import LocalProposer
-from minispec.spec.ngram import NgramProposer
-from minispec.spec.owned import OwnedProposer
+from minispec.spec.drafter.service import DraftService
 from minispec.spec.policy import make_policy
-from minispec.spec.remote import RemoteProposer
-from minispec.spec.service import DraftService
+from minispec.spec.target.local import LocalProposer
+from minispec.spec.target.ngram import NgramProposer
+from minispec.spec.target.owned import OwnedProposer
+from minispec.spec.target.remote import RemoteProposer
 
 
 def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine:

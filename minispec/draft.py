@@ -28,7 +28,7 @@ def main() -> None:
 def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -> None:
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_drafter
-    from minispec.engine.follower import follow_if_launched
+    from minispec.engine.device.follower import follow_if_launched
     from minispec.server.lifecycle import claim_port, serve
     from minispec.server.worker import Worker
 
@@ -43,7 +43,7 @@ def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -
 
 
 def _draft_for_owner(config: EngineConfig, drafter: DrafterConfig, folder: Path) -> None:
-    """The child of `spec.owned.OwnedProposer`: no HTTP, and no life beyond its parent's."""
+    """The child of `spec.target.owned.OwnedProposer`: no HTTP, and no life beyond its parent's."""
     exit_with_parent([folder / "link", folder / "error"])
     logging.getLogger("minispec").setLevel(logging.WARNING)
     from minispec.assemble import build_drafter

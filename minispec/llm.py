@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from minispec.assemble import build_target
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
-from minispec.engine.follower import follow_if_launched
-from minispec.engine.prompts import Prompt
+from minispec.engine.device.follower import follow_if_launched
 from minispec.engine.proposer import Proposer
+from minispec.engine.text.prompts import Prompt
 from minispec.errors import ConfigError, MinispecError, RequestError
 from minispec.options import is_kind
 from minispec.outputs import RequestOutput

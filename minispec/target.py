@@ -14,7 +14,7 @@ def main() -> None:
 
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_target
-    from minispec.engine.follower import follow_if_launched
+    from minispec.engine.device.follower import follow_if_launched
     from minispec.server.lifecycle import claim_port, serve
     from minispec.server.worker import Worker
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text.tokenizer import Tokenizer
 from tests.support import models
 
 settings.register_profile(

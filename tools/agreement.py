@@ -11,7 +11,7 @@ from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.flags import Parser, from_flags, run_command
-from minispec.spec.ngram import Index
+from minispec.spec.target.ngram import Index
 
 UNSURE = 0.5
 

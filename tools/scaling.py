@@ -8,8 +8,8 @@ import time
 
 import torch
 
-from minispec.net.http.render import Renderer
-from minispec.net.http.schemas import CompletionBody
+from minispec.server.http.render import Renderer
+from minispec.server.http.schemas import CompletionBody
 from tests.support.engines import greedy, random_prompts
 from tests.support.models import VOCAB, save_model
 from tests.support.world import World

@@ -48,7 +48,7 @@ class Rig(contextlib.ExitStack):
         self.latency_s = latency_s
         self.threads = (config.threads or 1) * config.tensor_parallel_size
         self.draft_threads = speculative.threads or config.threads or 1
-        from minispec.engine.hardware import choose_device  # imports torch
+        from minispec.engine.device.hardware import choose_device  # imports torch
 
         self.on_gpu = choose_device(config.device).type == "cuda"
         cores = [] if self.on_gpu else usable_cores()

@@ -142,7 +142,7 @@ class Benchmark:
             return workload.bodies(None)
         from minispec.engine.model.architecture import read_architecture
         from minispec.engine.model.files import ModelFiles
-        from minispec.engine.tokenizer import Tokenizer
+        from minispec.engine.text.tokenizer import Tokenizer
 
         files = ModelFiles(self.engine.model)
         return workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)

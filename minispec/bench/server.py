@@ -17,14 +17,14 @@ from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
 from minispec.flags import Parser, from_flags, run_command
-from minispec.net.http.responses import json_response
-from minispec.net.http.routes import create_app
+from minispec.server.http.responses import json_response
+from minispec.server.http.routes import create_app
 from minispec.server.lifecycle import claim_port, serve
 from minispec.server.worker import Worker
-from minispec.spec.local import LocalProposer
 from minispec.spec.meter import Meter
 from minispec.spec.plan import Policy
-from minispec.spec.remote import RemoteProposer
+from minispec.spec.target.local import LocalProposer
+from minispec.spec.target.remote import RemoteProposer
 
 
 class Switch:

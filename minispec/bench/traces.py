@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from minispec.errors import ConfigError
-from minispec.spec.trace import VERSION
+from minispec.spec.target.trace import VERSION
 
 
 class Round(msgspec.Struct):

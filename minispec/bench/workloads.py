@@ -11,7 +11,7 @@ from minispec.errors import ConfigError
 from minispec.options import option
 
 if TYPE_CHECKING:
-    from minispec.engine.tokenizer import Tokenizer
+    from minispec.engine.text.tokenizer import Tokenizer
 
 BUILT_IN = (
     "A ferry carries 48 cars a trip and makes 7 trips a day. On Monday a quarter of the places "

@@ -6,19 +6,20 @@ from collections.abc import Callable, Sequence
 import torch
 
 from minispec.config import EngineConfig
-from minispec.engine import logprobs, verify
+from minispec.engine import verify
 from minispec.engine.batch import Batch
-from minispec.engine.completion import Completion
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.proposer import Outcome, Proposer, Step
 from minispec.engine.request import Request
 from minispec.engine.runner import Runner, to_host
 from minispec.engine.sampling import Sampler, noise_key
 from minispec.engine.scheduler import Scheduler, Work
 from minispec.engine.stats import Stats
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text import logprobs
+from minispec.engine.text.completion import Completion
+from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
+from minispec.engine.text.tokenizer import Tokenizer
 from minispec.errors import RequestError
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable

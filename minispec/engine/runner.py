@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from minispec.config import EngineConfig
-from minispec.engine import backends, hardware
 from minispec.engine.batch import Batch
-from minispec.engine.graphs import Graphs, cuda_recorder
+from minispec.engine.device import backends, hardware
+from minispec.engine.device.gpu_attention import BatchedAttention
+from minispec.engine.device.graphs import Graphs, cuda_recorder
+from minispec.engine.device.ranks import Ranks
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles, first_line
-from minispec.engine.model.gpu_attention import BatchedAttention
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.model.shard import Shard, check_divisible
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
-from minispec.engine.ranks import Ranks
 from minispec.errors import ConfigError, UnavailableError
 
 log = logging.getLogger(__name__)

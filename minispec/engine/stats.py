@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minispec.engine.completion import Completion
 from minispec.engine.proposer import Outcome
+from minispec.engine.text.completion import Completion
 from minispec.outputs import Speculation
 
 BUCKETS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)

@@ -1,1 +1,1 @@
-"""The draft link and the HTTP API. Nothing here imports torch."""
+"""The draft link. Nothing here imports torch."""

@@ -12,7 +12,7 @@ from fastapi import FastAPI
 
 from minispec.config import ServerConfig
 from minispec.errors import ConfigError, MinispecError
-from minispec.net.http.routes import create_app
+from minispec.server.http.routes import create_app
 from minispec.server.worker import Worker
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from typing import Any
 
 from minispec.config import ServerConfig
 from minispec.engine.core import Engine
-from minispec.engine.prompts import Checked
+from minispec.engine.text.prompts import Checked
 from minispec.errors import OverloadedError, UnavailableError
-from minispec.net.http.backend import Job
 from minispec.params import SamplingParams
+from minispec.server.http.backend import Job
 from minispec.server.metrics import Monitor
-from minispec.spec.service import DraftService
+from minispec.spec.drafter.service import DraftService
 
 log = logging.getLogger(__name__)
 

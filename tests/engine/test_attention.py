@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from minispec.engine.batch import Batch
-from minispec.engine.model import attention
-from minispec.engine.model.attention import CacheShape, InPlaceAttention
+from minispec.engine.device import attention
+from minispec.engine.device.attention import CacheShape, InPlaceAttention
 from minispec.engine.model.linear import Kernels
 
 SHAPE = CacheShape(num_layers=2, num_heads=6, num_kv_heads=2, head_dim=8)

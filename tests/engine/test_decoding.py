@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minispec import RequestError, SamplingParams
-from minispec.engine.detokenize import Detokenizer
 from minispec.engine.request import Draft
 from minispec.engine.sampling import probabilities, shared_noise
+from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.verify import rejection_sample
 from tests.support.engines import Oracle, generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import VOCAB, reference_greedy, reference_logits

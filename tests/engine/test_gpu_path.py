@@ -12,14 +12,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minispec import LLM, ConfigError
 from minispec.config import EngineConfig
-from minispec.engine import backends, hardware, verify
+from minispec.engine import verify
 from minispec.engine.batch import Batch
-from minispec.engine.graphs import Graphs
-from minispec.engine.model import gpu_attention, mlp
+from minispec.engine.device import backends, gpu_attention, hardware
+from minispec.engine.device.gpu_attention import FlashAttention, GatherAttention
+from minispec.engine.device.graphs import Graphs
+from minispec.engine.model import mlp
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.model.gpu_attention import FlashAttention, GatherAttention
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import DummyWeights

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minispec.config import DrafterConfig
 from minispec.net import messages
 from minispec.net.messages import Goodbye, Guess, Hello, Replies, Reply, Settings, Update, Updates
-from minispec.spec.drafter import Drafter
+from minispec.spec.drafter.drafter import Drafter
 from tests.support.engines import make_engine
 
 EXAMPLES = [

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from minispec.net.http import schemas
+from minispec.server.http import schemas
 from tests.support.engines import random_prompts
 from tests.support.models import BOS, VOCAB, reference_greedy, reference_logits, save_model
 from tests.support.servers import ALWAYS_DRAFT, Server, eventually

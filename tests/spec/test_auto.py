@@ -15,8 +15,8 @@ from minispec.net.messages import Guess, Reply
 from minispec.spec.auto import Offer, Schedule
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
-from minispec.spec.mirror import Mirror
 from minispec.spec.plan import Measurements
+from minispec.spec.target.mirror import Mirror
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import save_model
 from tests.support.world import World

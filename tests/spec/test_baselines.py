@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from minispec.spec.ngram import Index
+from minispec.spec.target.ngram import Index
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.world import World
 

@@ -7,7 +7,7 @@ import pytest
 from minispec.config import DrafterConfig
 from minispec.net import messages
 from minispec.net.messages import Guess, Replies, Reply, Updates
-from minispec.spec.mirror import well_formed
+from minispec.spec.target.mirror import well_formed
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import VOCAB, make_model, reference_greedy, save_model, save_tokenizer
 from tests.support.schedules import Schedules

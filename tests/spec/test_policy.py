@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from minispec.spec.breaker import Breaker
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import make_policy
+from minispec.spec.target.breaker import Breaker
 
 
 def measured(draft_s=0.02, length=3.0, ratio=0.0):

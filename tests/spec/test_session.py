@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minispec.config import DrafterConfig
-from minispec.engine.model.attention import InPlaceAttention
-from minispec.engine.model.gpu_attention import GatherAttention
+from minispec.engine.device.attention import InPlaceAttention
+from minispec.engine.device.gpu_attention import GatherAttention
 from minispec.net.messages import Settings, Update, Updates
-from minispec.spec.compress import choose_window
-from minispec.spec.drafter import Drafter
+from minispec.spec.drafter.compress import choose_window
+from minispec.spec.drafter.drafter import Drafter
 from tests.support.engines import make_engine, random_prompts
 from tests.support.models import VOCAB, reference_greedy, reference_logits
 

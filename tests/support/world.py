@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from minispec.config import DrafterConfig, SpeculativeConfig
-from minispec.spec.local import LocalProposer
-from minispec.spec.remote import RemoteProposer
-from minispec.spec.service import DraftService
+from minispec.spec.drafter.service import DraftService
+from minispec.spec.target.local import LocalProposer
+from minispec.spec.target.remote import RemoteProposer
 from tests.support.engines import make_engine
 
 TARGET = b"target"

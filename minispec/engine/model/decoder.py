@@ -7,8 +7,8 @@ vocabulary. Each block ends with a sum over the ranks, after which all have the 
 import torch
 from tqdm import tqdm
 
+from minispec.engine.device.attention import Attend, CacheShape
 from minispec.engine.model.architecture import Architecture
-from minispec.engine.model.attention import Attend, CacheShape
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.mlp import Mixture, dense_mlp
 from minispec.engine.model.shard import Shard

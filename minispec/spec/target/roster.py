@@ -11,8 +11,8 @@ from minispec.config import SpeculativeConfig
 from minispec.engine.request import Request
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Update, Updates
-from minispec.spec.breaker import Breaker
-from minispec.spec.mirror import Mirror, Repair
+from minispec.spec.target.breaker import Breaker
+from minispec.spec.target.mirror import Mirror, Repair
 
 log = logging.getLogger(__name__)
 

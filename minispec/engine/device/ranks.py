@@ -63,7 +63,7 @@ class Ranks:
         ranks._folder = folder
         for rank in range(1, size):
             flags = [*to_flags(config), f"--rank={rank}", f"--store={folder / 'store'}"]
-            ranks._children.append(Child("minispec.engine.follower", flags))
+            ranks._children.append(Child("minispec.engine.device.follower", flags))
         return ranks
 
     @classmethod

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from minispec.engine.batch import Batch
+from minispec.engine.device.gpu_attention import BatchedAttention
 from minispec.engine.model.decoder import Decoder
-from minispec.engine.model.gpu_attention import BatchedAttention
 
 MAX_SPAN = 8
 MAX_TOKENS = 1024

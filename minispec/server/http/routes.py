@@ -12,12 +12,12 @@ from starlette.requests import ClientDisconnect
 
 from minispec.config import ServerConfig
 from minispec.errors import MinispecError, RequestError
-from minispec.net.http import schemas
-from minispec.net.http.backend import Backend, CheckedPrompt, Job
-from minispec.net.http.render import Renderer
-from minispec.net.http.responses import JobResponse, error_response, json_response, status_of
-from minispec.net.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from minispec.params import SamplingParams
+from minispec.server.http import schemas
+from minispec.server.http.backend import Backend, CheckedPrompt, Job
+from minispec.server.http.render import Renderer
+from minispec.server.http.responses import JobResponse, error_response, json_response, status_of
+from minispec.server.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 
 
 def create_app(backend: Backend, config: ServerConfig) -> FastAPI:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from minispec.children import exit_with_parent
 from minispec.config import EngineConfig
+from minispec.engine.device.ranks import Ranks, launched_rank
 from minispec.engine.model.files import ModelFiles, first_line
-from minispec.engine.ranks import Ranks, launched_rank
 from minispec.engine.runner import Runner
 from minispec.errors import MinispecError
 from minispec.flags import Parser, from_flags, run_command

@@ -8,16 +8,16 @@ from collections.abc import Callable
 import torch
 
 from minispec.config import EngineConfig
-from minispec.engine import hardware
 from minispec.engine.batch import Batch
-from minispec.engine.model.attention import Attention, CacheShape, InPlaceAttention
-from minispec.engine.model.decoder import Decoder
-from minispec.engine.model.gpu_attention import (
+from minispec.engine.device import hardware
+from minispec.engine.device.attention import Attention, CacheShape, InPlaceAttention
+from minispec.engine.device.gpu_attention import (
     FLASH_BLOCK,
     GATHER_ELEMENTS,
     FlashAttention,
     GatherAttention,
 )
+from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.mlp import Mixture
 from minispec.errors import ConfigError

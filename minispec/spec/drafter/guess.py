@@ -7,7 +7,7 @@ import torch
 from minispec.engine.request import Draft
 from minispec.engine.runner import to_host
 from minispec.engine.sampling import draw, fresh_noise, probabilities, shared_noise
-from minispec.spec.session import Session
+from minispec.spec.drafter.session import Session
 
 Q_SIZE = 16  # on real models, acceptance with the top 16 equals that with the whole distribution
 CANDIDATES = 256  # a seeded draw sends no q, so it can afford more

@@ -7,8 +7,8 @@ from minispec.engine.sampling import Sampler
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import MAX_BRANCHES, Branch, Guess, Reply, Settings, Status, Update
 from minispec.params import SamplingParams
-from minispec.spec.compress import Window, choose_window
-from minispec.spec.tree import Tree
+from minispec.spec.drafter.branches import Tree
+from minispec.spec.drafter.compress import Window, choose_window
 
 
 class Session:

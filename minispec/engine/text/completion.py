@@ -1,8 +1,8 @@
 """Builds one choice of a request's output, token by token, and decides when it ends."""
 
-from minispec.engine.detokenize import Detokenizer
 from minispec.engine.request import Request
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text.detokenize import Detokenizer
+from minispec.engine.text.tokenizer import Tokenizer
 from minispec.outputs import CompletionOutput, Logprobs, RequestOutput
 
 

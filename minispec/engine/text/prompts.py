@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text.tokenizer import Tokenizer
 from minispec.errors import RequestError
 from minispec.options import is_kind
 from minispec.params import SamplingParams

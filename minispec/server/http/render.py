@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minispec.net.http.backend import TextCodec
-from minispec.net.http.reasoning import ReasoningSplitter
-from minispec.net.http.schemas import ChatBody, CompletionBody
 from minispec.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from minispec.server.http.backend import TextCodec
+from minispec.server.http.reasoning import ReasoningSplitter
+from minispec.server.http.schemas import ChatBody, CompletionBody
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity

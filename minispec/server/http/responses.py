@@ -10,8 +10,8 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from minispec.errors import MinispecError, OverloadedError, RequestError, UnavailableError
-from minispec.net.http.backend import Backend, Job
-from minispec.net.http.render import Renderer
+from minispec.server.http.backend import Backend, Job
+from minispec.server.http.render import Renderer
 
 STALL_S = 120  # a client that reads nothing for this long loses its stream
 STATUS = {RequestError: 400, OverloadedError: 429, UnavailableError: 503}

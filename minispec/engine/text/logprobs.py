@@ -2,7 +2,7 @@
 
 import torch
 
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text.tokenizer import Tokenizer
 from minispec.outputs import Logprob, Logprobs
 
 

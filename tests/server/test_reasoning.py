@@ -1,6 +1,6 @@
 import pytest
 
-from minispec.net.http.reasoning import ReasoningSplitter
+from minispec.server.http.reasoning import ReasoningSplitter
 
 
 @pytest.mark.parametrize(

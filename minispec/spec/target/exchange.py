@@ -6,8 +6,8 @@ from minispec.config import SpeculativeConfig
 from minispec.net.link import Link, Received
 from minispec.net.messages import MAX_AHEAD, Replies, Reply
 from minispec.spec.meter import Meter
-from minispec.spec.mirror import Mirror, Repair
-from minispec.spec.roster import Roster, Seat
+from minispec.spec.target.mirror import Mirror, Repair
+from minispec.spec.target.roster import Roster, Seat
 
 
 class Exchange:

@@ -12,10 +12,10 @@ from minispec.engine.scheduler import Scheduler
 from minispec.errors import RequestError
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Status, Update, Updates
-from minispec.spec.compress import AUTO_RATIO
-from minispec.spec.guess import Row, guess
-from minispec.spec.session import Session
-from minispec.spec.tree import Branch
+from minispec.spec.drafter.branches import Branch
+from minispec.spec.drafter.compress import AUTO_RATIO
+from minispec.spec.drafter.guess import Row, guess
+from minispec.spec.drafter.session import Session
 
 READING_TOKENS = 64  # with more than this left to read, a session tells its target not to wait
 

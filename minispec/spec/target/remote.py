@@ -12,12 +12,12 @@ from minispec.net.link import Link
 from minispec.net.messages import Hello
 from minispec.net.transport import Transport
 from minispec.spec.auto import Schedule
-from minispec.spec.exchange import Exchange
 from minispec.spec.meter import Meter
 from minispec.spec.plan import Plan
 from minispec.spec.policy import make_policy
-from minispec.spec.rounds import follow_plan, follow_schedule
-from minispec.spec.trace import Trace
+from minispec.spec.target.exchange import Exchange
+from minispec.spec.target.rounds import follow_plan, follow_schedule
+from minispec.spec.target.trace import Trace
 
 
 class RemoteProposer(Proposer):

@@ -12,7 +12,7 @@ from minispec.errors import MinispecError
 from minispec.flags import to_flags
 from minispec.net.security import read_keys
 from minispec.net.transport import Listener
-from minispec.spec.remote import RemoteProposer
+from minispec.spec.target.remote import RemoteProposer
 
 
 class OwnedProposer(RemoteProposer):

@@ -6,7 +6,7 @@ from minispec.net.link import Link
 from minispec.net.messages import Hello, Replies, Updates
 from minispec.net.transport import Transport
 from minispec.outputs import RequestOutput
-from minispec.spec.drafter import Drafter
+from minispec.spec.drafter.drafter import Drafter
 
 # A step is never interrupted, so while a target may ask for drafts, prompts are read in chunks
 # that take about as long as a few draft steps.

@@ -12,12 +12,12 @@ from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.errors import ConfigError
 from minispec.net.messages import Updates
 from minispec.spec.auto import Schedule
-from minispec.spec.drafter import Drafter
+from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.meter import Meter
-from minispec.spec.mirror import Mirror
 from minispec.spec.plan import Plan
 from minispec.spec.policy import make_policy
-from minispec.spec.trace import Trace
+from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.trace import Trace
 
 
 class LocalProposer(Proposer):

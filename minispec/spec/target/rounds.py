@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from minispec.spec.auto import Offer, Schedule
-from minispec.spec.exchange import Exchange
-from minispec.spec.mirror import Mirror
 from minispec.spec.plan import Plan
-from minispec.spec.roster import Seat
+from minispec.spec.target.exchange import Exchange
+from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.roster import Seat
 
 Placed = list[tuple[Seat, Mirror]]
 

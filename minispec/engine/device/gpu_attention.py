@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from minispec.engine.batch import Batch, Span
-from minispec.engine.model.attention import Attend, CacheShape, visible_slots
+from minispec.engine.device.attention import Attend, CacheShape, visible_slots
 from minispec.engine.model.linear import Kernels
 from minispec.kvcache import storage
 

@@ -2,7 +2,7 @@
 
 from tokenizers.decoders import DecodeStream
 
-from minispec.engine.tokenizer import Tokenizer
+from minispec.engine.text.tokenizer import Tokenizer
 from minispec.params import SamplingParams
 
 CONTEXT_TOKENS = 4  # of the prompt: some tokenizers drop the leading space of a text's first word

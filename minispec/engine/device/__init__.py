@@ -1,0 +1,1 @@
+"""What depends on the hardware: attention, graphs, memory, transfers and ranks."""

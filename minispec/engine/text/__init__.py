@@ -1,0 +1,1 @@
+"""Text in and text out: prompts, tokens, stop strings and logprobs."""

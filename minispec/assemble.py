@@ -62,5 +62,5 @@ def build_proposer(
         listener = Listener(speculative.listen or "", keys, speculative.allow_insecure)
         return RemoteProposer(speculative, listener)
     if speculative.method == "remote":
-        return OwnedProposer(speculative, speculative.drafter(config))
-    return LocalProposer(speculative, load(speculative.drafter(config)))
+        return OwnedProposer(speculative, speculative.engine_config(config))
+    return LocalProposer(speculative, load(speculative.engine_config(config)))

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from minispec.curves import parse_points
 from minispec.errors import ConfigError
 from minispec.options import check_names, check_options, option
+from minispec.spec.auto import Auto
+from minispec.spec.policy import make_policy
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
-DRAFTS, AUTO_DRAFTS = 3, 7
+DRAFTS, AUTO_DRAFTS = 3, Auto.default_num_drafts
 BRANCHES = 8
 SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU
 
@@ -65,6 +68,18 @@ class EngineConfig(Config):
     cluster_secret_file: str | None = option(
         None, "a file with a secret, the same on both sides, that secures the draft link"
     )
+    seed: int | None = option(
+        None, "makes requests without a seed repeatable, where their timing is", ge=0, le=2**63 - 1
+    )
+    simulated_pass_ms: str | None = option(
+        None, "for benchmarks: no model, but a device busy this long by tokens, like 1:20,256:25"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_points("simulated_pass_ms", self.simulated_pass_ms)
+        if self.simulated_pass_ms and self.tensor_parallel_size > 1:
+            raise ConfigError("simulated_pass_ms stands for all ranks; drop tensor_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -119,6 +134,7 @@ class SpeculativeConfig(Config):
         flag="draft-gpu-memory-utilization",
     )
     synthetic_acceptance: float | None = option(None, ge=0, le=1, flag=None)
+    simulated_pass_ms: str | None = option(None, flag=None)
     block_size: int | None = option(None, ge=1, flag=None)
     max_model_len: int | None = option(None, ge=2, flag=None)
     max_num_seqs: int | None = option(None, ge=1, flag=None)
@@ -141,6 +157,8 @@ class SpeculativeConfig(Config):
             raise ConfigError(f"method {self.method} takes no drafters, so it cannot listen")
         if self.trace and not self.method:
             raise ConfigError("a trace records speculative rounds, so it needs a drafter")
+        if parse_points("simulated_pass_ms", self.simulated_pass_ms) and not self.model:
+            raise ConfigError("a drafter's simulated_pass_ms needs a draft model")
         if self.quantization and not self.model:
             raise ConfigError(
                 "draft quantization needs a draft model; a remote drafter sets its own"
@@ -148,17 +166,19 @@ class SpeculativeConfig(Config):
 
     @property
     def num_drafts(self) -> int:
-        chosen = self.policy == "auto" and self.method != "ngram"
-        return self.num_speculative_tokens or (AUTO_DRAFTS if chosen else DRAFTS)
+        """`num_speculative_tokens`, or else the policy's own default."""
+        policy = None if self.method == "ngram" else make_policy(self.policy)
+        return self.num_speculative_tokens or getattr(policy, "default_num_drafts", DRAFTS)
 
-    def drafting(self) -> "DrafterConfig":
+    def drafter_config(self) -> "DrafterConfig":
+        """How `model` drafts."""
         return DrafterConfig(
             context_keep_ratio=self.context_keep_ratio,
             max_branches=self.max_branches,
             synthetic_acceptance=self.synthetic_acceptance,
         )
 
-    def drafter(self, target: EngineConfig) -> EngineConfig:
+    def engine_config(self, target: EngineConfig) -> EngineConfig:
         """The settings of the engine that runs `model`."""
         assert self.model
         beside_target = self.device in (None, target.device)
@@ -174,8 +194,12 @@ class SpeculativeConfig(Config):
             enforce_eager=target.enforce_eager,
             gpu_memory_utilization=self.gpu_memory_utilization or share,
             cluster_secret_file=target.cluster_secret_file,
+            seed=target.seed,
+            simulated_pass_ms=self.simulated_pass_ms,
             **{name: getattr(self, name) or getattr(target, name) for name in inherited},
         )
+
+    drafting, drafter = drafter_config, engine_config  # their released names
 
 
 @dataclass(frozen=True)

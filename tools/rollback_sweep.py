@@ -1,8 +1,9 @@
 """Test the paper's central claim in simulation: do ordinary and parallel cross at r = r*?"""
 
-from minispec.bench.plan import curve, ordinary_throughput, parallel_throughput
+from minispec.bench.plan import ordinary_throughput, parallel_throughput
 from minispec.bench.report import table
 from minispec.bench.simulate import System, simulate
+from minispec.curves import curve
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import POLICIES
 

@@ -5,13 +5,14 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from minispec.bench.simulate import System, simulate
 from minispec.bench.traces import read_trace
 from minispec.config import Config
+from minispec.curves import curve, parse_points
 from minispec.errors import ConfigError
 from minispec.flags import parse_counts
 from minispec.options import option
@@ -138,26 +139,10 @@ COLUMNS: dict[str, Callable[[dict[str, Any]], Any]] = {
 }
 
 
-def curve(points: Mapping[int, float]) -> Callable[[int], float]:
-    """Straight lines between the points: flat before the first, and going on after the last."""
-    xs = sorted(points)
-
-    def cost(x: int) -> float:
-        if x <= xs[0] or len(xs) == 1:
-            return points[xs[0]]
-        right = min(bisect.bisect_left(xs, x), len(xs) - 1)
-        # Past the end, two close and noisy points would give a wild slope.
-        left = right - 1 if x <= xs[-1] else max(0, bisect.bisect_right(xs, xs[-1] / 2) - 1)
-        slope = (points[xs[right]] - points[xs[left]]) / (xs[right] - xs[left])
-        return points[xs[right]] + (x - xs[right]) * (max(0, slope) if x > xs[-1] else slope)
-
-    return functools.cache(cost)
-
-
 def _system(config: PlanConfig) -> System:
     target, drafter, acceptance = _fit(config.trace) if config.trace else ({}, {}, None)
-    target = _points("--target-ms", config.target_ms) or target
-    drafter = _points("--drafter-ms", config.drafter_ms) or drafter
+    target = parse_points("--target-ms", config.target_ms) or target
+    drafter = parse_points("--drafter-ms", config.drafter_ms) or drafter
     acceptance = acceptance if config.acceptance is None else config.acceptance
     if not target or not drafter or acceptance is None:
         raise ConfigError(
@@ -166,17 +151,6 @@ def _system(config: PlanConfig) -> System:
     return System(
         curve(target), curve(drafter), acceptance, config.link_latency_ms / 1000, config.targets
     )
-
-
-def _points(flag: str, text: str | None) -> dict[int, float]:
-    try:
-        pairs = [point.rpartition(":") for point in text.split(",")] if text else []
-        points = {int(count or 1): float(ms) / 1000 for count, _, ms in pairs}
-        if all(count > 0 and 0 < seconds < math.inf for count, seconds in points.items()):
-            return points
-    except ValueError:
-        pass
-    raise ConfigError(f"{flag} takes positive COUNT:MS pairs like 1:160,4:170, not {text!r}")
 
 
 def _fit(path: str) -> tuple[dict[int, float], dict[int, float], float | None]:

@@ -94,8 +94,8 @@ class Rig(contextlib.ExitStack):
             if latency_s:
                 dialled += "-relay"
                 self.callback(Relay(dialled[6:], address[6:], latency_s).close)
-            config = to_flags(self.speculative.drafter(self.config)) + to_flags(
-                self.speculative.drafting()
+            config = to_flags(self.speculative.engine_config(self.config)) + to_flags(
+                self.speculative.drafter_config()
             )
             command = [
                 sys.executable,

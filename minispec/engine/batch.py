@@ -1,30 +1,44 @@
 """What one forward pass computes, as plain data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+MAX_TREE_NODES = 256  # how far past its prefix a token can see
 
-class Path(NamedTuple):
-    """What a token in a tree attends to: a prefix, and then these slots, the last its own."""
 
+class View(NamedTuple):
+    """Where a token of a tree stands, and which of its sequence's slots it attends to.
+
+    It sees the first `prefix` slots, and slot `prefix + j` for each bit j of `extra`. Its own slot
+    is always among these.
+    """
+
+    position: int
     prefix: int
-    slots: list[int]
+    extra: int = 0  # below 2**MAX_TREE_NODES
 
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive slots of one sequence. Without `paths`, each attends to all before it."""
+    """Consecutive slots of one sequence. Without `views`, each attends to all before it."""
 
     start: int
     end: int
-    blocks: list[int]
-    paths: list[Path] | None = None
+    blocks: Sequence[int]
+    views: list[View] | None = None  # one for each token; none sees past `end`
 
     def positions(self) -> Iterable[int]:
-        if self.paths:
-            return (prefix + len(slots) - 1 for prefix, slots in self.paths)
+        if self.views:
+            return (view.position for view in self.views)
         return range(self.start, self.end)
+
+
+class Move(NamedTuple):
+    """Copy one token's KV, in every layer. Both numbers are slots of the pool."""
+
+    source: int
+    destination: int
 
 
 @dataclass
@@ -34,17 +48,18 @@ class Batch:
     tokens: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)  # the rows that are sampled or scored
+    moves: list[Move] = field(default_factory=list)  # before the pass: all are read, then written
 
     def add(
         self,
         tokens: list[int],
         start: int,
-        blocks: list[int],
+        blocks: Sequence[int],
         num_logits: int,
-        paths: list[Path] | None = None,
+        views: list[View] | None = None,
     ) -> None:
         self.tokens += tokens
-        self.spans.append(Span(start, start + len(tokens), blocks, paths))
+        self.spans.append(Span(start, start + len(tokens), blocks, views))
         self.logit_rows += range(len(self.tokens) - num_logits, len(self.tokens))
 
     def positions(self) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 from minispec.config import EngineConfig
 from minispec.engine import verify
 from minispec.engine.batch import Batch
+from minispec.engine.device.simulated import SimulatedRunner
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Outcome, Proposer, Step
@@ -37,7 +38,9 @@ class Engine:
         read_architecture(files)  # the first thing to report is a model that we cannot run
         self.tokenizer = Tokenizer(files)
         self.defaults = read_generation_defaults(files)
-        self.runner = runner = Runner(config, files)
+        self.runner = runner = (SimulatedRunner if config.simulated_pass_ms else Runner)(
+            config, files
+        )
         self.vocab_size = runner.arch.vocab_size
         self.max_model_len = runner.max_model_len
         self.pool = BlockPool(

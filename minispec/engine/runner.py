@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from minispec.config import EngineConfig
@@ -13,6 +14,7 @@ from minispec.engine.device import backends, hardware
 from minispec.engine.device.gpu_attention import BatchedAttention
 from minispec.engine.device.graphs import Graphs, cuda_recorder
 from minispec.engine.device.ranks import Ranks
+from minispec.engine.device.transfer import Download
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles, first_line
@@ -22,6 +24,8 @@ from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weig
 from minispec.errors import ConfigError, UnavailableError
 
 log = logging.getLogger(__name__)
+
+MIN_PICKS = 1024  # rows of logits that a step may sample from, however few its sequences
 
 
 class Runner:
@@ -37,7 +41,9 @@ class Runner:
                 f"max_model_len {wanted_len} exceeds the {self.arch.max_positions} "
                 f"positions of {config.model}"
             )
-        weights = None if config.load_format == "dummy" else SafetensorsWeights(files)
+        self.max_picks = max(MIN_PICKS, 4 * config.max_num_seqs)
+        made_up = config.load_format == "dummy" or config.simulated_pass_ms
+        weights = None if made_up else SafetensorsWeights(files)
         self.ranks = ranks or (Ranks.form(config) if config.tensor_parallel_size > 1 else None)
         self._failure = ""
         try:
@@ -50,6 +56,18 @@ class Runner:
         """Fill in the batch's KV, and return its logits [logit rows, vocabulary]."""
         with self._in_step_with_ranks(batch):
             return self.run_shard(batch)
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether `forward` returns before the pass is over, leaving the host free meanwhile."""
+        return self.device.type != "cpu"
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> Download:
+        return Download(tensors)
+
+    def padded(self, tokens: np.ndarray) -> np.ndarray:
+        """How many tokens the device computes for passes of these sizes."""
+        return tokens
 
     def check_ranks(self) -> None:
         """Raise if a rank has died. An idle engine would not notice otherwise."""

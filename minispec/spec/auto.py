@@ -98,6 +98,8 @@ class Schedule(Plan):
 class Auto:
     """Speculates while that measures faster than plain decoding, and else rests the drafter."""
 
+    default_num_drafts = 7
+
     def __init__(self) -> None:
         self._round = 0  # of this trial; negative while resting
         self._failures = 0

@@ -4,7 +4,6 @@ import pytest
 
 from minispec.bench.plan import (
     PlanConfig,
-    curve,
     ordinary_throughput,
     parallel_throughput,
     predict,
@@ -12,6 +11,7 @@ from minispec.bench.plan import (
 )
 from minispec.bench.simulate import System, simulate
 from minispec.config import DrafterConfig
+from minispec.curves import curve
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import POLICIES
 from tests.support.engines import greedy

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from minispec.bench.plan import curve
 from minispec.config import DrafterConfig
+from minispec.curves import curve
 from minispec.engine.request import Draft, Request
 from minispec.engine.sampling import Sampler
 from minispec.net.messages import Guess, Reply

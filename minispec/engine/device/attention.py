@@ -1,9 +1,10 @@
 """Attention over the paged KV cache, with PyTorch alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -49,6 +50,9 @@ class InPlaceAttention:
         self.layers = self.cache.unbind()  # each [2 * kv_heads, slots, dim]: keys, then values
 
     def prepare(self, batch: Batch) -> Attend:
+        if batch.moves:
+            sources, destinations = torch.tensor(batch.moves, device=self.kernels.device).T
+            self.cache[:, :, destinations] = self.cache[:, :, sources]
         slots = torch.tensor(batch.slots(self.block_size), device=self.kernels.device)
         readers = [self._reader(span) for span in batch.spans]
         sizes = [span.end - span.start for span in batch.spans]
@@ -67,7 +71,7 @@ class InPlaceAttention:
         runs = slot_runs(span.blocks, span.end, self.block_size)
         mask = None
         hidden = torch.finfo(self.cache.dtype).min / 2  # finite, so an unseen run yields no NaN
-        if span.paths:
+        if span.views:
             mask = torch.where(visible_slots(span), 0, hidden).to(self.cache)
         elif count > 1:
             mask = self.cache.new_full((count, span.end), hidden).triu_(span.start + 1)
@@ -106,15 +110,15 @@ def _attend_by_run(
 
 
 def visible_slots(span: Span) -> torch.Tensor:
-    """For a span with paths: [its tokens, its slots], true where the token attends."""
-    assert span.paths
-    visible = torch.arange(span.end) < torch.tensor([[prefix] for prefix, _ in span.paths])
-    pairs = [(row, slot) for row, (_, slots) in enumerate(span.paths) for slot in slots]
-    visible[torch.tensor(pairs).unbind(1)] = True
-    return visible
+    """For a span with views: [its tokens, its slots], true where the token attends."""
+    assert span.views
+    size = -(-span.end // 8)
+    rows = [((view.extra + 1 << view.prefix) - 1).to_bytes(size, "little") for view in span.views]
+    bits = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), size)
+    return torch.from_numpy(np.unpackbits(bits, 1, span.end, "little").view(bool))
 
 
-def slot_runs(blocks: list[int], length: int, block_size: int) -> list[tuple[int, int]]:
+def slot_runs(blocks: Sequence[int], length: int, block_size: int) -> list[tuple[int, int]]:
     """The first `length` positions as (start, end) ranges of consecutive slots."""
     used = -(-length // block_size)
     starts = [i for i in range(used) if i == 0 or blocks[i] != blocks[i - 1] + 1]

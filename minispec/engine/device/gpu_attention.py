@@ -29,7 +29,7 @@ class BatchedAttention(ABC):
         self.cache = storage.allocate(size, kernels.dtype, kernels.device)
 
     def prepare(self, batch: Batch) -> Attend:
-        if batch.spans[0].paths:
+        if batch.spans[0].views:
             return self._prepare_trees(batch)
         tensors = [tensor.to(self.device) for tensor in self.describe(batch)]
         return self.bind(tensors, max(span.end - span.start for span in batch.spans))
@@ -70,7 +70,9 @@ class BatchedAttention(ABC):
 
     def _table(self, spans: Sequence[Span]) -> torch.Tensor:
         width = max(len(span.blocks) for span in spans)
-        rows = [span.blocks + [self.spare_block] * (width - len(span.blocks)) for span in spans]
+        rows = [
+            list(span.blocks) + [self.spare_block] * (width - len(span.blocks)) for span in spans
+        ]
         return torch.tensor(rows, dtype=torch.int32)
 
 

@@ -36,7 +36,7 @@ class Graphs:
     def run(self, batch: Batch) -> torch.Tensor | None:
         """The hidden states of the batch's logit rows, or None if no graph fits it."""
         attention = self._attention
-        if batch.spans[0].paths or not (shape := choose_shape(batch, attention.block_size)):
+        if batch.spans[0].views or not (shape := choose_shape(batch, attention.block_size)):
             return None
         padded = pad(batch, shape, attention.spare_block)
         inputs = [torch.tensor([padded.tokens, padded.positions()]), *attention.describe(padded)]
@@ -73,7 +73,7 @@ def pad(batch: Batch, shape: Shape, spare_block: int) -> Batch:
     for span in batch.spans:
         tokens = batch.tokens[len(rows) : len(rows) + span.end - span.start]
         rows += range(len(padded.tokens), len(padded.tokens) + len(tokens))
-        blocks = (span.blocks + [spare_block] * shape.blocks)[: shape.blocks]
+        blocks = (list(span.blocks) + [spare_block] * shape.blocks)[: shape.blocks]
         padded.add(tokens + [0] * (shape.span_size - len(tokens)), span.start, blocks, 0)
     for _ in range(shape.spans - len(batch.spans)):
         padded.add([0] * shape.span_size, 0, [spare_block] * shape.blocks, 0)

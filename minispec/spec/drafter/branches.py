@@ -7,7 +7,7 @@ pass over one block table: a new token takes the next free slot, and attends onl
 
 from dataclasses import dataclass, field
 
-from minispec.engine.batch import Batch, Path
+from minispec.engine.batch import Batch, View
 from minispec.engine.request import Draft, Request
 from minispec.spec.calibration import typical_chance
 
@@ -57,8 +57,12 @@ class Tree:
         table.grow(self._next_slot)
         for slot, branch in enumerate(branches, start):
             branch.slots.append(slot)
-        paths = [Path(len(self.request.tokens) + b.at, b.slots) for b in branches]
-        batch.add([b.drafts[-1].token for b in branches], start, table.blocks, len(paths), paths)
+        prefixes = [len(self.request.tokens) + b.at for b in branches]
+        views = [
+            View(prefix + len(b.slots) - 1, prefix, sum(1 << slot - prefix for slot in b.slots))
+            for prefix, b in zip(prefixes, branches, strict=True)
+        ]
+        batch.add([b.drafts[-1].token for b in branches], start, table.blocks, len(views), views)
         return True
 
     def path(self, branch: Branch) -> list[Draft]:

@@ -28,7 +28,7 @@ class LocalProposer(Proposer):
 
     def __init__(self, config: SpeculativeConfig, draft_engine: Engine) -> None:
         self.config = config
-        self.drafter = Drafter(draft_engine, config.drafting(), shared=False)
+        self.drafter = Drafter(draft_engine, config.drafter_config(), shared=False)
         self.policy = make_policy(config.policy)
         self.meter = Meter(config.num_drafts)
         self.plan = Plan("plain", 0)

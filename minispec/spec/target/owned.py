@@ -19,7 +19,7 @@ class OwnedProposer(RemoteProposer):
     """Starts the child at once, so that the two models load side by side."""
 
     def __init__(self, config: SpeculativeConfig, drafter: EngineConfig) -> None:
-        flags = [*to_flags(drafter), *to_flags(config.drafting())]
+        flags = [*to_flags(drafter), *to_flags(config.drafter_config())]
         keys = read_keys(drafter.cluster_secret_file)
         self._folder = Path(tempfile.mkdtemp(prefix="minispec-"))
         try:

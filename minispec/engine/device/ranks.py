@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 import time
+from array import array
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +19,7 @@ import torch.distributed as dist
 
 from minispec.children import Child
 from minispec.config import EngineConfig
-from minispec.engine.batch import Batch
+from minispec.engine.batch import MAX_TREE_NODES, Batch, Move, Span, View
 from minispec.engine.model.shard import Shard
 from minispec.errors import ConfigError, MinispecError
 from minispec.flags import to_flags
@@ -26,6 +27,30 @@ from minispec.flags import to_flags
 STEP_TIMEOUT = timedelta(seconds=120)  # a rank that is killed is missed at once; a frozen one, so
 NO_TIMEOUT = timedelta(days=365)  # for loading, and for an idle engine's next batch
 STOP = -1
+
+# MessagePack has no arrays, and no integers beyond 64 bits: blocks and masks travel as bytes.
+WireSpan = tuple[int, int, bytes, list[tuple[int, int, bytes]]]
+WireBatch = tuple[list[int], list[WireSpan], list[int], list[Move]]
+
+
+def encode(batch: Batch) -> bytes:
+    spans = []
+    for span in batch.spans:
+        views = [
+            (position, prefix, extra.to_bytes(MAX_TREE_NODES // 8))
+            for position, prefix, extra in span.views or ()
+        ]
+        spans.append((span.start, span.end, array("i", span.blocks).tobytes(), views))
+    return msgspec.msgpack.encode((batch.tokens, spans, batch.logit_rows, batch.moves))
+
+
+def decode(data: bytes | bytearray) -> Batch:
+    tokens, spans, logit_rows, moves = msgspec.msgpack.decode(data, type=WireBatch)
+    batch = Batch(tokens, [], logit_rows, moves)
+    for start, end, blocks, sent in spans:
+        views = [View(position, prefix, int.from_bytes(extra)) for position, prefix, extra in sent]
+        batch.spans.append(Span(start, end, array("i", blocks), views or None))
+    return batch
 
 
 def launched_rank(size: int) -> int | None:
@@ -95,7 +120,7 @@ class Ranks:
 
     def send(self, batch: Batch) -> None:
         """An empty batch only checks that every rank is alive."""
-        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(batch)), dtype=torch.uint8)
+        data = torch.frombuffer(bytearray(encode(batch)), dtype=torch.uint8)
         self.smallest(len(data), STEP_TIMEOUT)
         self._control.broadcast(data, 0).wait()
 
@@ -105,7 +130,7 @@ class Ranks:
             return None
         data = bytearray(length)
         self._control.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
-        return msgspec.msgpack.decode(data, type=Batch)
+        return decode(data)
 
     def close(self) -> None:
         if self._control and not self._children and self.rank == 0:

@@ -1,7 +1,6 @@
 """Time a model's forward pass by its number of tokens, and show each rank's memory."""
 
 import statistics
-import sys
 import time
 from unittest import mock
 
@@ -41,7 +40,6 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--operators", action="store_true", help="also list where the time goes")
-    parser.add_argument("--busy-core", type=int, help="also time it with this other core spinning")
     parser.add_argument("--streams", type=int, help="also time the rest of their steps")
     args = parser.parse_args()
     engine = Engine(from_flags(EngineConfig, args))
@@ -58,19 +56,6 @@ def main() -> None:
         print(f"{count} tokens: {statistics.median(times) * 1e3:.1f} ms")
     for rank, process in enumerate([psutil.Process(), *psutil.Process().children()]):
         print(f"rank {rank}: {process.memory_info().rss / 1e9:.2f} GB resident")
-    if args.busy_core is not None:
-        spinner = psutil.Popen([sys.executable, "-c", "while True: pass"])
-        try:
-            spinner.cpu_affinity([args.busy_core])
-            ratios = []
-            for _ in range(3 * args.repeats):
-                spinner.suspend()
-                alone = seconds(args.tokens[-1])
-                spinner.resume()
-                ratios.append(seconds(args.tokens[-1]) / alone)
-        finally:
-            spinner.kill()
-        print(f"beside a busy core: {statistics.median(ratios):.2f} times as long")
     if args.streams:
         print(f"outside the pass: {outside_ms(engine, args.streams, args.context):.1f} ms a step")
     if args.operators:

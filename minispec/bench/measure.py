@@ -55,8 +55,8 @@ def measure(
     `deal` gives each repeat its own share of the bodies, in place of all of them.
     """
     samples: dict[tuple[int | None, str], list[Sample]] = {}
-    devices = {contender.name: contender.devices for contender in contenders}
-    sampled = {"same_as_plain": None} if any(body.get("temperature") for body in bodies) else {}
+    by_name = {contender.name: contender for contender in contenders}
+    greedy = not any(body.get("temperature") for body in bodies)
     for contender in contenders if warm_up else ():
         prompt = {"prompt": bodies[0]["prompt"][:8]} if "prompt" in bodies[0] else {}
         contender.prepare()
@@ -81,8 +81,7 @@ def measure(
                 if turn is turns[-1]:
                     samples.setdefault((concurrency, contender.name), []).append(sample)
                     yield [
-                        _row(name, devices[name], level, own, samples.get((level, baseline), []))
-                        | sampled
+                        _row(by_name[name], level, own, samples.get((level, baseline), []), greedy)
                         for (level, name), own in samples.items()
                     ]
 
@@ -115,11 +114,11 @@ def _user_body() -> Body:
 
 
 def _row(
-    name: str,
-    devices: dict[str, int],
+    contender: Contender,
     concurrency: int | None,
     own: list[Sample],
     plain: list[Sample],
+    greedy: bool,
 ) -> dict[str, Any]:
     """Speeds are medians over the repeats. The other figures pool all of them."""
     answers = [answer for sample in own for answer in sample.answers]
@@ -127,7 +126,11 @@ def _row(
     counts = sum((sample.counts for sample in own), Counter[str]())
     speculation = sum((Counter(answer.speculation) for answer in answers), Counter[str]())
     modes = {key[5:]: count for key, count in counts.items() if key.startswith("mode/")}
-    row: dict[str, Any] = {"method": name, "concurrency": concurrency, "devices": devices}
+    row: dict[str, Any] = {
+        "method": contender.name,
+        "concurrency": concurrency,
+        "devices": contender.devices,
+    }
     for speed in ("output", "decode"):
         values, base = (
             [getattr(s, f"{speed}_tokens_per_s") for s in each] for each in (own, plain)
@@ -136,11 +139,6 @@ def _row(
         row[f"{speed}_tokens_per_s"] = statistics.median(values)
         row[f"{speed}_tokens_per_s_repeats"] = values
         row[f"{speed}_speedup"] = statistics.median(ratios) if ratios else None
-    same = [
-        ours.text == theirs.text
-        for sample, other in zip(own, plain, strict=False)
-        for ours, theirs in zip(sample.answers, other.answers, strict=True)
-    ]
     return row | {
         "output_tokens": sum(answer.tokens for answer in own[0].answers),
         "time_to_first_token_s": _percentiles([a.first_s - a.sent_s for a in answers]),
@@ -153,8 +151,17 @@ def _row(
         "timeouts": int(counts["timeouts"]),
         "drafter_tokens_per_s": sum(a.tokens for a in users) / sum(s.seconds for s in own),
         "drafter_request_s": _percentiles([answer.last_s - answer.sent_s for answer in users]),
-        "same_as_plain": statistics.mean(same) if same else None,
+        "same_as_plain": _share_of_same_text(own, plain) if greedy else None,
     }
+
+
+def _share_of_same_text(own: list[Sample], plain: list[Sample]) -> float | None:
+    same = [
+        ours.text == theirs.text
+        for sample, other in zip(own, plain, strict=False)
+        for ours, theirs in zip(sample.answers, other.answers, strict=True)
+    ]
+    return statistics.mean(same) if same else None
 
 
 def _percentiles(values: list[float]) -> dict[str, float] | None:

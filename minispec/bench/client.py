@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
+import msgspec
 
+from minispec.bench.loopback import LoopbackTransport
 from minispec.errors import MinispecError
 
 Body = dict[str, Any]
@@ -33,12 +34,13 @@ class Endpoint:
     api_key: str | None = None
 
     def connect(self) -> httpx.AsyncClient:
+        local = self.url.startswith("http://127.0.0.1:")
         return httpx.AsyncClient(
             base_url=self.url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
             timeout=httpx.Timeout(3600, connect=30),
             limits=httpx.Limits(max_connections=None),
-            trust_env=not self.url.startswith("http://127.0.0.1"),
+            transport=LoopbackTransport() if local else None,
         )
 
 
@@ -54,7 +56,7 @@ async def ask(http: httpx.AsyncClient, body: Body, sent_s: float | None = None) 
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line[5:].strip() == "[DONE]":
                     continue
-                chunk = json.loads(line[5:])
+                chunk = msgspec.json.decode(line[5:])
                 if "error" in chunk:
                     raise MinispecError(f"{response.url} failed: {chunk['error']}")
                 for choice in chunk.get("choices") or ():
@@ -68,7 +70,7 @@ async def ask(http: httpx.AsyncClient, body: Body, sent_s: float | None = None) 
                         pieces.append(text)
                 counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
                 answer.speculation = chunk.get("speculation", answer.speculation)
-    except (httpx.HTTPError, json.JSONDecodeError) as error:
+    except (httpx.HTTPError, msgspec.DecodeError) as error:
         raise MinispecError(f"a request to {http.base_url} failed: {error!r}") from error
     if not pieces:
         raise MinispecError(f"{http.base_url} streamed no tokens")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
-from minispec.bench.report import table
+from minispec.bench.report import is_simulated, table
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
 from minispec.errors import ConfigError
@@ -34,7 +34,9 @@ def plot(args: argparse.Namespace) -> None:
     if args.first < 0 or args.rounds < 1 or args.first >= len(rounds):
         raise ConfigError(f"--first and --rounds choose none of the trace's {len(rounds)} rounds")
     output = args.output or Path(args.trace).with_suffix(".png")
-    plot_timeline(rounds[args.first :][: args.rounds], output)
+    plot_timeline(
+        rounds[args.first :][: args.rounds], output, is_simulated(Path(args.trace).parent)
+    )
     print(f"Saved in {output}")
 
 

@@ -130,6 +130,7 @@ def _row(
         "method": contender.name,
         "concurrency": concurrency,
         "devices": contender.devices,
+        "simulated": contender.simulated,
     }
     for speed in ("output", "decode"):
         values, base = (

@@ -18,6 +18,7 @@ COLOURS = {
     "waiting for drafts": "#f0e442",
     "a draft step": "#009e73",
 }
+SIMULATED = "Simulated device"
 
 
 def plot_results(rows: Sequence[dict[str, Any]], folder: Path) -> None:
@@ -61,13 +62,16 @@ def _bars(rows: Sequence[dict[str, Any]], panels: dict[str, Any], title: str, pa
         axes.set(xlabel=label, yticks=range(len(methods)), yticklabels=methods)
         axes.set_ylim(len(methods) - 0.5, -0.5)
         axes.margins(x=0.15)
-    synthetic = rows[0].get("synthetic_acceptance") is not None
-    figure.suptitle(title + (" (synthetic acceptance)" if synthetic else ""))
+    if any(row.get("simulated") for row in rows):
+        title = f"{SIMULATED}. {title}"
+    if rows[0].get("synthetic_acceptance") is not None:
+        title += " (synthetic acceptance)"
+    figure.suptitle(title)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=120)
+    _save(figure, path, title)
 
 
-def plot_timeline(rounds: Sequence[Round], path: str | Path) -> None:
+def plot_timeline(rounds: Sequence[Round], path: str | Path, simulated: bool = False) -> None:
     origin = rounds[0].start_s - rounds[0].wait_s
     spans: dict[str, list[tuple[float, float]]] = {kind: [] for kind in COLOURS}
     figure = Figure((9, 4), layout="constrained")
@@ -88,7 +92,8 @@ def plot_timeline(rounds: Sequence[Round], path: str | Path) -> None:
             lanes.broken_barh(
                 bars, lane, color=COLOURS[kind], edgecolor="white", lw=0.3, label=kind
             )
-    lanes.set(yticks=[0, 1], yticklabels=["drafter", "target\n(+ tokens)"])
+    title = SIMULATED if simulated else ""
+    lanes.set(title=title, yticks=[0, 1], yticklabels=["drafter", "target\n(+ tokens)"])
     figure.legend(loc="outside upper center", ncols=6, frameon=False)
 
     times = [each.start_s - each.wait_s - origin for each in rounds]
@@ -103,8 +108,13 @@ def plot_timeline(rounds: Sequence[Round], path: str | Path) -> None:
     ratios.set(xlabel="Time (s)", ylabel="Share of requests", ylim=(-0.05, 1.4), yticks=[0, 0.5, 1])
     ratios.set_xlim(0, rounds[-1].start_s + rounds[-1].verify_s - origin)
     ratios.legend(loc="upper right", ncols=2, frameon=False, borderaxespad=0)
+    _save(figure, path, title)
+
+
+def _save(figure: Figure, path: str | Path, title: str) -> None:
+    metadata = {"Title": title} if Path(path).suffix == ".png" else None  # JPEG takes none
     try:
-        figure.savefig(path, dpi=120)
+        figure.savefig(path, dpi=120, metadata=metadata)
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot write {path}: {error}") from None
 

@@ -17,13 +17,14 @@ import psutil
 from minispec.errors import ConfigError
 
 VERSION = 1
+RESULTS = "results.json"
 
 Row = dict[str, Any]
 
 
 def record(progress: Iterable[list[Row]], folder: Path, settings: dict[str, Any]) -> list[Row]:
     """Save the rows each time that they grow, so that an interrupted run keeps what it finished."""
-    path, rows = folder / "results.json", []
+    path, rows = folder / RESULTS, []
     head = {"version": VERSION, "settings": settings, "environment": environment()}
     try:
         for rows in progress:
@@ -37,13 +38,21 @@ def record(progress: Iterable[list[Row]], folder: Path, settings: dict[str, Any]
     return rows
 
 
+def is_simulated(folder: Path) -> bool:
+    """Whether the folder holds the results of a simulated run. Its traces do not say so."""
+    try:
+        return any(row["simulated"] for row in json.loads((folder / RESULTS).read_bytes())["runs"])
+    except (OSError, ValueError, KeyError, TypeError):  # no results, or none with that key
+        return False
+
+
 def prepare_folder(name: str) -> Path:
     """Earlier results in it move to a numbered subfolder."""
     folder = Path(name).resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         patterns = (
-            "results.json",
+            RESULTS,
             "trace-*.jsonl",
             "timeline-*.png",
             "throughput.png",
@@ -86,6 +95,7 @@ def _seconds(row: Row, name: str, *percentiles: str) -> str | None:
 
 COLUMNS: dict[str, Callable[[Row], Any]] = {
     "method": lambda row: row["method"],
+    "passes": lambda row: "simulated" if row.get("simulated") else None,
     "concurrency": lambda row: row["concurrency"],
     "devices": lambda row: "+".join(map(str, row["devices"].values())) or None,
     "output tok/s": lambda row: row["output_tokens_per_s"],

@@ -17,6 +17,7 @@ from minispec.errors import MinispecError
 from minispec.flags import to_flags
 
 LOCAL_METHODS = ("plain", "standalone", "standalone-auto", "ngram")
+NO_DRAFT_MODEL = {"model": None, "quantization": None, "simulated_pass_ms": None}
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Contender:
     prepare: Callable[[], object] = lambda: None
     finish: Callable[[], dict[str, Any]] = dict  # returns counts, which add up over turns
     users: tuple[Endpoint, float] | None = None  # the drafter's own, and their requests a second
+    simulated: bool = False  # its passes are a simulated device's, not a model's
 
 
 class Rig(contextlib.ExitStack):
@@ -50,7 +52,8 @@ class Rig(contextlib.ExitStack):
         self.draft_threads = speculative.threads or config.threads or 1
         from minispec.engine.device.hardware import choose_device  # imports torch
 
-        self.on_gpu = choose_device(config.device).type == "cuda"
+        self.simulated = config.simulated_pass_ms is not None
+        self.on_gpu = not self.simulated and choose_device(config.device).type == "cuda"
         cores = [] if self.on_gpu else usable_cores()
         enough = len(cores) >= self.threads + self.draft_threads
         self.target_cores = cores[: self.threads] if len(cores) >= self.threads else []
@@ -127,6 +130,7 @@ class Rig(contextlib.ExitStack):
             name,
             Endpoint(target.url),
             {"target": self.config.tensor_parallel_size if self.on_gpu else threads},
+            simulated=self.simulated,
         )
         settings = dataclasses.asdict(self.speculative)
         settings["trace"] = str(self.folder / f"trace-{name.replace(' ', '-')}.jsonl")
@@ -135,12 +139,12 @@ class Rig(contextlib.ExitStack):
         if remote:
             drafter, address = self.drafter(*drafter_flags, latency_s=latency_s)
             settings |= {"method": "remote", "policy": method, "listen": address}
-            settings |= {"model": None, "quantization": None}
+            settings |= NO_DRAFT_MODEL
             beside = self.speculative.device in (None, self.config.device)
             contender.devices["drafter"] = int(not beside) if self.on_gpu else self.draft_threads
             contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None
         elif method == "ngram":
-            settings |= {"method": "ngram", "model": None, "quantization": None}
+            settings |= {"method": "ngram", **NO_DRAFT_MODEL}
         elif method == "plain":
             settings = {}
         elif method == "standalone":

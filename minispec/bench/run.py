@@ -15,12 +15,14 @@ from minispec.bench.rig import LOCAL_METHODS, Contender, Rig
 from minispec.bench.traces import Round, read_trace
 from minispec.bench.workloads import Workload
 from minispec.config import Config, EngineConfig, SpeculativeConfig
+from minispec.curves import parse_points
 from minispec.errors import ConfigError
 from minispec.flags import Parser, from_flags, parse_counts
 from minispec.options import option
 from minispec.spec.policy import POLICIES
 
 METHODS = (*LOCAL_METHODS, *POLICIES)
+WITHOUT_DRAFT_MODEL = ("plain", "ngram")
 SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 
 
@@ -39,8 +41,12 @@ class RunConfig(Config):
         None, "16-token requests a second from the drafter's own users", gt=0
     )
     synthetic_acceptance: float | None = option(
-        None, "for dummy weights: real passes, with each draft right at this rate", ge=0, le=1
+        None, "for dummy weights or --drafter-ms: each draft is right at this rate", ge=0, le=1
     )
+    target_ms: str | None = option(
+        None, "simulate the target's device: a pass by its tokens, like 1:20,256:25,1024:94"
+    )
+    drafter_ms: str | None = option(None, "simulate the drafter's device, likewise")
     link_latency_ms: float = option(0.0, "added to each round trip to the drafter", ge=0)
     target_price: float | None = option(None, "of a million output tokens, for the benefit", ge=0)
     drafter_price: float = option(0.0, "of a million tokens for the drafter's own users", ge=0)
@@ -48,12 +54,22 @@ class RunConfig(Config):
     api_key: str | None = option(None, "for --url")
     output: str = option("bench-results", "the folder for results, plots, traces and logs")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_points("--target-ms", self.target_ms)
+        parse_points("--drafter-ms", self.drafter_ms)
+        if self.drafter_ms and not self.target_ms:
+            raise ConfigError("--drafter-ms needs --target-ms: simulate both devices or neither")
+        if self.target_ms and self.url:
+            raise ConfigError("--target-ms cannot simulate the device of the server at --url")
+
 
 def benchmark_parser(parser: Parser | None = None, **options: Any) -> Parser:
     parser = parser or Parser(**options)
     parser.add_config(RunConfig)
     parser.add_config(Workload)
-    parser.add_config(EngineConfig, threads=1)
+    # --seed is the workload's, and a simulation goes through --target-ms.
+    parser.add_config(EngineConfig, without=["seed", "simulated_pass_ms"], threads=1)
     parser.add_config(SpeculativeConfig, without=SET_BY_THE_BENCH)
     return parser
 
@@ -64,24 +80,27 @@ class Benchmark:
     def __init__(self, args: argparse.Namespace) -> None:
         self.config = config = from_flags(RunConfig, args)
         self.workload = from_flags(Workload, args)
-        self.engine = from_flags(EngineConfig, args)
-        self.speculative = dataclasses.replace(
-            from_flags(SpeculativeConfig, args), synthetic_acceptance=config.synthetic_acceptance
-        )
+        self.engine = _engine_config(config, args)
+        self.speculative = _speculative_config(config, args)
         self.methods = list(dict.fromkeys(name.strip() for name in config.methods.split(",")))
         for method in () if config.url else self.methods:
             if method not in METHODS:
                 raise ConfigError(f"--methods: {method!r} is not one of {', '.join(METHODS)}")
-            if method not in ("plain", "ngram") and not self.speculative.model:
+            if method in WITHOUT_DRAFT_MODEL:
+                continue
+            if not self.speculative.model:
                 raise ConfigError(f"the method {method} needs --draft-model")
+            if config.target_ms and not config.drafter_ms:
+                raise ConfigError(f"with --target-ms, the method {method} needs --drafter-ms")
         self.concurrencies: list[int | None] = [None if config.request_rate else 1]
         if config.concurrency:
             self.concurrencies = [*parse_counts("--concurrency", config.concurrency)]
         self.bodies = self.make_bodies(self.workload)
         if config.synthetic_acceptance is not None:  # both models write one token; the drafter errs
-            self.bodies = [
-                body | {"logit_bias": {"10": 100}, "ignore_eos": True} for body in self.bodies
-            ]
+            forced: Body = {"ignore_eos": True}
+            if not config.target_ms:  # a simulated device prefers one token by itself
+                forced["logit_bias"] = {"10": 100}
+            self.bodies = [body | forced for body in self.bodies]
         self.folder = report.prepare_folder(config.output)
 
     def rig(self) -> Rig:
@@ -112,7 +131,7 @@ class Benchmark:
         plots.plot_results(rows, self.folder)
         for trace in self.folder.glob("trace-*.jsonl"):
             picture = self.folder / f"{trace.stem.replace('trace', 'timeline', 1)}.png"
-            plots.plot_timeline(_last_stretch(read_trace(trace)), picture)
+            plots.plot_timeline(_last_stretch(read_trace(trace)), picture, rig.simulated)
         return rows
 
     @property
@@ -146,6 +165,24 @@ class Benchmark:
 
         files = ModelFiles(self.engine.model)
         return workload.bodies(Tokenizer(files), read_architecture(files).vocab_size)
+
+
+def _engine_config(config: RunConfig, args: argparse.Namespace) -> EngineConfig:
+    engine = from_flags(EngineConfig, argparse.Namespace(**vars(args) | {"seed": None}))
+    if config.target_ms and engine.tensor_parallel_size > 1:
+        raise ConfigError("--target-ms stands for all ranks; drop --tensor-parallel-size")
+    return dataclasses.replace(engine, simulated_pass_ms=config.target_ms)
+
+
+def _speculative_config(config: RunConfig, args: argparse.Namespace) -> SpeculativeConfig:
+    speculative = from_flags(SpeculativeConfig, args)
+    if config.drafter_ms and not speculative.model:
+        raise ConfigError("--drafter-ms needs --draft-model, for its vocabulary")
+    return dataclasses.replace(
+        speculative,
+        synthetic_acceptance=config.synthetic_acceptance,
+        simulated_pass_ms=config.drafter_ms,
+    )
 
 
 def _last_stretch(rounds: list[Round]) -> list[Round]:

@@ -41,6 +41,10 @@ class Workload(Config):
     max_tokens: int = option(128, "most tokens in an answer", ge=1)
     ignore_eos: bool = option(False, "make every answer --max-tokens long")
     temperature: float = option(0.0, "0 is greedy", ge=0)
+    top_k: int | None = option(None, "keep this many tokens (default: the server's)", ge=-1)
+    top_p: float | None = option(
+        None, "keep the likeliest tokens up to this total (default: the server's)", gt=0, le=1
+    )
     seed: int = option(0, "for random tokens and arrival times")
 
     @property
@@ -70,6 +74,10 @@ class Workload(Config):
     def bodies(self, tokenizer: "Tokenizer | None", vocab_size: int = 0) -> list[dict[str, Any]]:
         """With a tokenizer, prompts go as token ids, so that every server reads the very same."""
         settings: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        if self.top_k is not None:
+            settings["top_k"] = self.top_k
+        if self.top_p is not None:
+            settings["top_p"] = self.top_p
         if self.ignore_eos:
             settings["ignore_eos"] = True
         if tokenizer is None:

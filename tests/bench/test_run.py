@@ -4,21 +4,38 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
-from minispec.bench.run import METHODS
+from minispec import LLM, SamplingParams
+from minispec.bench.run import METHODS, Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
+from minispec.errors import ConfigError
 from tests.support.servers import Server, eventually
 
 BENCH = [sys.executable, "-m", "minispec.bench"]
+ROOT = Path(__file__).parents[2]
+SIMULATED = str(ROOT / "tools" / "configs" / "simulated")
 
 
 def bench(*arguments):
     done = subprocess.run([*BENCH, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def title_of(picture):
+    with Image.open(picture) as image:
+        return image.info.get("Title", "")
+
+
+def checked(folder, *flags):
+    """A benchmark of the simulated model, up to the point where its servers would start."""
+    arguments = ["--model", SIMULATED, "--output", str(folder), *flags]
+    return Benchmark(benchmark_parser().parse_args(arguments))
 
 
 def test_every_method_then_plot_and_plan(target, drafter, tmp_path):
@@ -34,6 +51,9 @@ def test_every_method_then_plot_and_plan(target, drafter, tmp_path):
     for row in runs:
         assert (row["output_tokens"], row["same_as_plain"]) == (80, 1) and row["method"] in table
         assert row["decode_tokens_per_s"] > 0 and row["benefit"] > 0
+    assert not any(row["simulated"] for row in runs) and "simulated" not in table.split("Saved")[0]
+    released = json.loads((ROOT / "tests" / "fixtures" / "v1" / "results.json").read_text())
+    assert runs[0].keys() >= released["runs"][0].keys(), "version 1 may gain keys, but lose none"
     [ordinary, _] = [row for row in runs if row["method"] == "ordinary"]
     assert ordinary["accepted_length"] > 1.5 and ordinary["drafter_tokens_per_s"] > 0
     assert ordinary["mode_shares"]["ordinary"] > 0.5 and 0 < ordinary["rollback_ratio"] < 1
@@ -47,7 +67,81 @@ def test_every_method_then_plot_and_plan(target, drafter, tmp_path):
     bench("plot", trace)
     for name in ("throughput", "latency", "timeline-hybrid", "trace-ordinary"):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert "Simulated" not in title_of(tmp_path / f"{name}.png")
     assert "(best)" in bench("plan", "--trace", trace, "--methods=plain,hybrid")
+
+
+def test_a_simulated_run_is_labelled_wherever_it_shows(tmp_path):
+    methods = ["plain", "ngram", "standalone", "ordinary"]
+    flags = ["--model", SIMULATED, "--draft-model", SIMULATED, "--methods", ",".join(methods)]
+    flags += ["--target-ms=1:2,256:3", "--drafter-ms=0.5", "--synthetic-acceptance=0.5"]
+    flags += ["--temperature=0.6", "--top-k=20", "--top-p=0.95", "--draft-timeout-ms=2000"]
+    flags += ["--concurrency=32", "--num-prompts=32", "--max-tokens=48"]
+    table = bench("run", *flags, "--output", tmp_path)
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["version"] == 1 and results["settings"]["run"]["target_ms"] == "1:2,256:3"
+    rows = {row["method"]: row for row in results["runs"]}
+    for method in methods:
+        assert rows[method]["simulated"] and rows[method]["output_tokens"] == 32 * 48
+        assert rows[method]["same_as_plain"] is None
+    for method in ("standalone", "ordinary"):
+        assert rows[method]["accepted_length"] == pytest.approx(1.875, abs=0.3)
+    assert table.count("| simulated |") == len(methods)
+    bench("plot", tmp_path / "trace-ordinary.jsonl")
+    for name in ("throughput", "latency", "timeline-ordinary", "trace-ordinary"):
+        assert title_of(tmp_path / f"{name}.png").startswith("Simulated device")
+
+
+def test_only_dummy_weights_need_a_bias_to_write_one_token(tmp_path):
+    flags = ["--methods=plain", "--synthetic-acceptance=0.8", "--num-prompts=1"]
+    [dummy] = checked(tmp_path, *flags, "--load-format=dummy").bodies
+    [simulated] = checked(tmp_path, *flags, "--target-ms=20").bodies
+    assert dummy == simulated | {"logit_bias": {"10": 100}} and "logit_bias" not in simulated
+
+
+def test_top_k_and_top_p_are_sent_only_if_given(tmp_path):
+    flags = ["--methods=plain", "--num-prompts=1", "--temperature=0.6"]
+    [bare] = checked(tmp_path, *flags).bodies
+    [body] = checked(tmp_path, *flags, "--top-k=20", "--top-p=0.95").bodies
+    assert bare.keys() == {"prompt", "max_tokens", "temperature"}
+    assert (body["temperature"], body["top_k"], body["top_p"]) == (0.6, 20, 0.95)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--target-ms=fast", "--target-ms must be positive"),
+        ("--target-ms=", "--target-ms must be positive"),
+        ("--target-ms=20 --drafter-ms=1:0", "--drafter-ms must be positive"),
+        ("--drafter-ms=2 --draft-model=D", "--drafter-ms needs --target-ms"),
+        ("--target-ms=20 --draft-model=D", "the method hybrid needs --drafter-ms"),
+        ("--target-ms=20 --drafter-ms=2", "--drafter-ms needs --draft-model"),
+        ("--target-ms=20 --tensor-parallel-size=2", "--target-ms stands for all ranks"),
+        ("--target-ms=20 --url=http://127.0.0.1:1", "--target-ms cannot simulate"),
+    ],
+)
+def test_a_mistake_in_a_simulation_names_its_flag(tmp_path, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        checked(tmp_path, *flags.split())
+
+
+def test_the_engines_own_flag_cannot_simulate_a_run(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        checked(tmp_path, "--methods=plain", "--simulated-pass-ms=20")
+    assert "unrecognized arguments: --simulated-pass-ms" in capsys.readouterr().err
+
+
+def test_the_seed_is_the_workloads_alone(tmp_path):
+    benchmark = checked(tmp_path, "--methods=plain", "--seed=-3")
+    assert (benchmark.workload.seed, benchmark.engine.seed) == (-3, None)
+
+
+def test_the_simulated_model_writes_printable_text():
+    llm = LLM(SIMULATED, simulated_pass_ms="0.1")
+    [result] = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3))
+    assert (result.outputs[0].token_ids, result.outputs[0].text) == ([10] * 3, "(((")
+    assert llm.engine.runner.max_model_len == 32768
 
 
 def test_an_interrupted_run_keeps_its_rows_and_stops_its_servers(target, tmp_path):

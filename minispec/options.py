@@ -2,9 +2,9 @@
 
 import dataclasses
 import difflib
+import math
 import numbers
 import operator
-import sys
 import types
 import typing
 from collections.abc import Iterable
@@ -36,7 +36,10 @@ def is_kind(value: Any, kind: type) -> bool:
         return isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if kind is float:
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        return real and abs(value) <= sys.float_info.max
+        try:
+            return real and math.isfinite(value)
+        except OverflowError:  # an integer too large for a float
+            return False
     return isinstance(value, kind)
 
 

@@ -42,6 +42,10 @@ def _with_tail(times: dict[str, float] | None) -> tuple[float, float, float]:
     return (times["p50"], times["p50"], times["p99"]) if times else (0, 0, 0)
 
 
+def _label(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _bars(rows: Sequence[dict[str, Any]], panels: dict[str, Any], title: str, path: Path) -> None:
     methods = list(dict.fromkeys(row["method"] for row in rows))
     levels = list(dict.fromkeys(row["concurrency"] for row in rows))
@@ -58,7 +62,7 @@ def _bars(rows: Sequence[dict[str, Any]], panels: dict[str, Any], title: str, pa
             ]
             name = f"concurrency {level or 'not capped'}"
             bars = axes.barh(places, [v for v, *_ in values], height, xerr=errors, label=name)
-            axes.bar_label(bars, fmt="%.3g", padding=3)
+            axes.bar_label(bars, fmt=_label, padding=3)
         axes.set(xlabel=label, yticks=range(len(methods)), yticklabels=methods)
         axes.set_ylim(len(methods) - 0.5, -0.5)
         axes.margins(x=0.15)

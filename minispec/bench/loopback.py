@@ -14,7 +14,10 @@ READ_BYTES = 2**16
 
 
 class LoopbackTransport(httpx.AsyncBaseTransport):
-    """Plain HTTP/1.1 with a connection for each request: no pool, proxy or TLS."""
+    """Plain HTTP/1.1 with a connection for each request: no pool, proxy or TLS.
+
+    Only the wait for a response's head is limited, as a timer for each token is a cost to avoid.
+    """
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         request.headers["Connection"] = "close"  # so that a body without chunks ends with it

@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from minispec.drafts import Draft
 from minispec.errors import CheckpointError, ConfigError, MinispecError, RequestError
 from minispec.outputs import CompletionOutput, RequestOutput
 from minispec.params import SamplingParams
 
 if TYPE_CHECKING:
     from minispec.engine.proposer import Proposer
-    from minispec.engine.request import Draft
     from minispec.llm import LLM
-    from minispec.spec.plan import Measurements, Plan
+    from minispec.spec.plan import Measurements, Offer, Plan
 
 # Loaded on first use: most import torch, which `--help` and the network layer do without.
 _LAZY = {
     "LLM": "llm",
     "Proposer": "engine.proposer",
-    "Draft": "engine.request",
+    "Offer": "spec.plan",
     "Measurements": "spec.plan",
     "Plan": "spec.plan",
 }
@@ -30,6 +30,7 @@ __all__ = [
     "Draft",
     "Measurements",
     "MinispecError",
+    "Offer",
     "Plan",
     "Proposer",
     "RequestError",

@@ -121,9 +121,13 @@ class LLM:
         stats = self.engine.stats
         started, before = time.monotonic(), stats.generation_tokens
         with tqdm(total=len(pending), unit="prompt", disable=not use_tqdm, miniters=0) as bar:
-            while pending:
-                done = pending & {r.request_id for r in self.engine.step() if r.finished}
-                pending -= done
+
+            def report(results: list[RequestOutput]) -> None:
+                done = pending & {result.request_id for result in results if result.finished}
+                pending.difference_update(done)
                 speed = (stats.generation_tokens - before) / (time.monotonic() - started)
                 bar.set_postfix_str(f"{speed:.1f} tokens/s", refresh=False)
                 bar.update(len(done))
+
+            while pending:
+                self.engine.step_overlapped(report)

@@ -1,22 +1,37 @@
-"""Simulates targets and one drafter from step costs alone, under the real policies and meter.
+"""Runs the target's real rounds on a fake clock, with step costs in place of the models.
 
-Each guess is right with one probability, independently. Batches are constant, prompts and the
-drafter's own users cost nothing, and no breaker opens. `auto` chooses its lengths and waits, but
-has neither confidences nor branches here, so its figures are a floor.
+Each guess is right with one probability, independently. Batches are constant, and prompts and the
+drafter's own users cost nothing. The drafter has neither confidences nor branches here, so the
+figures of `auto` are a floor.
 """
 
 import heapq
 import itertools
+import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
-from minispec.spec.auto import Offer, Schedule
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Plan, Policy
+from minispec.config import SpeculativeConfig
+from minispec.drafts import Draft
+from minispec.engine.proposer import Outcome, Step
+from minispec.engine.request import Request
+from minispec.engine.sampling.sampler import Sampler
+from minispec.kvcache.blocks import BlockPool
+from minispec.kvcache.table import BlockTable
+from minispec.net import messages
+from minispec.net.messages import Hello, Replies, Reply, Updates
+from minispec.net.transport import Delivery
+from minispec.params import SamplingParams
+from minispec.spec.plan import Policy
+from minispec.spec.target.remote import RemoteProposer
+
+RIGHT, WRONG = range(2)  # the whole vocabulary: a target always writes the first
+LONGEST = 2**30
+HELLO = messages.encode("drafter", Hello("", 2, LONGEST))
 
 
 @dataclass(frozen=True)
@@ -46,183 +61,183 @@ class Totals:
 
     @property
     def rollback_ratio(self) -> float:
-        return self.rollbacks / self.requests
+        return self.rollbacks / max(1, self.requests)
 
     @property
     def accepted_length(self) -> float:
         return 1 + self.accepted / max(1, self.drafted_requests)
 
 
-@dataclass
-class Chain:
-    """A run of guesses, as positions: it reaches up to `end`, and first errs at `wrong`."""
-
-    end: int = 0
-    wrong: float = -1
-
-
-@dataclass(eq=False)
-class Stream:
-    committed: int = 0
-    seen: Chain = field(default_factory=lambda: Chain(0, math.inf))  # at the target
-    made: Chain = field(default_factory=Chain)  # at the drafter
-    goal: int = 0  # the drafter pauses here
-    asked: tuple[float, int] | None = None  # when a repair was asked for, and from where
-
-    @property
-    def rollback(self) -> bool:
-        return self.seen.wrong < min(self.committed, self.seen.end)
-
-    @property
-    def drafts(self) -> int:
-        return 0 if self.rollback else max(0, self.seen.end - self.committed)
-
-
 def simulate(
     system: System, policy: Callable[[], Policy], num_drafts: int, batch: int, rounds: int = 400
 ) -> Totals:
-    world = _World(system)
-    for _ in range(system.targets):
-        target = _Target(world, policy(), num_drafts, batch)
-        world.after(world.rng.random() * system.target_s(batch), target.start_round)
-    while world.totals.modes.total() < rounds * system.targets:
-        world.totals.seconds, _, event = heapq.heappop(world.events)
-        event()
-    return world.totals
+    world, silenced = _World(system), logging.root.manager.disable
+    drafter, totals = _Drafter(world), world.totals
+    logging.disable(logging.WARNING)  # what these servers would log is not the user's concern
+    try:
+        targets = [
+            _Target(world, drafter, policy(), num_drafts, batch) for _ in range(system.targets)
+        ]
+        for target in targets:
+            world.after(world.rng.random() * system.target_s(batch), target.verify)
+        while totals.modes.total() < rounds * system.targets:
+            totals.seconds, _, event = heapq.heappop(world.events)
+            event()
+    finally:
+        logging.disable(silenced)
+    totals.requests = sum(target.proposer.counts["requests"] for target in targets)
+    totals.rollbacks = sum(target.proposer.counts["rollbacks"] for target in targets)
+    return totals
 
 
 class _World:
-    """The clock, and the drafter."""
-
     def __init__(self, system: System) -> None:
         self.system = system
         self.rng = random.Random(0)
         self.totals = Totals()
         self.events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._inbox: list[tuple[Stream, int, int]] = []
-        self._owners: dict[Stream, _Target] = {}
-        self._busy = False
+
+    def clock(self) -> float:
+        return self.totals.seconds
 
     def after(self, delay_s: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self.events, (self.totals.seconds + delay_s, next(self._order), event))
+        heapq.heappush(self.events, (self.clock() + delay_s, next(self._order), event))
 
-    def update(self, target: "_Target", updates: list[tuple[Stream, int, int]]) -> None:
-        self._owners.update((stream, target) for stream, *_ in updates)
-        self._inbox += updates
+    def over_the_link(self, event: Callable[[], None]) -> None:
+        self.after(self.system.round_trip_s / 2, event)
+
+
+@dataclass(eq=False)
+class _Session:
+    target: "_Target"
+    reply: Reply  # with all its guesses
+    ahead: int = 0
+
+
+class _Drafter:
+    def __init__(self, world: _World) -> None:
+        self.world = world
+        self._sessions: dict[tuple[_Target, int], _Session] = {}
+        self._inbox: list[tuple[_Target, Updates]] = []
+        self._busy = False
+
+    def hear(self, target: "_Target", message: Updates) -> None:
+        self._inbox.append((target, message))
         if not self._busy:
-            self._step([])
+            self._busy = True
+            self.world.after(0, self._start_step)  # with whatever else arrives at this moment
 
-    def _step(self, finished: list[Stream]) -> None:
-        replies: dict[_Target, list[tuple[Stream, Chain]]] = {}
-        for stream in finished:
-            stream.made = Chain(stream.made.end + 1, stream.made.wrong)
-            replies.setdefault(self._owners[stream], []).append((stream, stream.made))
-        for target, chains in replies.items():
-            self.after(self.system.round_trip_s / 2, partial(target.hear, chains))
-        for stream, committed, ahead in self._inbox:
-            if min(stream.made.wrong, stream.made.end) < committed:
-                stream.made = Chain(committed, committed + self._right_guesses())
-            stream.goal = committed + ahead
+    def _start_step(self) -> None:
+        updated = [session for each in self._inbox for session in self._apply(*each)]
+        active = [s for s in self._sessions.values() if len(s.reply.guesses) < s.ahead]
         self._inbox = []
-        active = [stream for stream in self._owners if stream.made.end < stream.goal]
-        self._busy = bool(active)
-        if active:
-            self.after(self.system.drafter_s(len(active)), partial(self._step, active))
+        step_s = self.world.system.drafter_s(len(active)) if active else 0.0
+        self.world.after(step_s, partial(self._end_step, updated, active, step_s))
 
-    def _right_guesses(self) -> float:
-        if (rate := self.system.acceptance) in (0, 1):
-            return math.inf if rate else 0
-        return math.floor(math.log(1 - self.rng.random(), rate))
+    def _end_step(self, updated: list[_Session], active: list[_Session], step_s: float) -> None:
+        rng, acceptance = self.world.rng, self.world.system.acceptance
+        right, wrong = (Draft(token, confidence=acceptance) for token in (RIGHT, WRONG))
+        for session in active:
+            session.reply.guesses.append(right if rng.random() < acceptance else wrong)
+        replies: dict[_Target, list[Reply]] = {}
+        for session in dict.fromkeys(updated + active):
+            replies.setdefault(session.target, []).append(session.reply)
+        for target, own in replies.items():
+            frame = messages.encode("drafter", Replies(own, step_s))
+            self.world.over_the_link(partial(target.hear, frame))
+        self._busy = bool(active or self._inbox)
+        if self._busy:
+            self._start_step()
+
+    def _apply(self, target: "_Target", message: Updates) -> Iterator[_Session]:
+        for update in message.updates:
+            key = (target, update.session)
+            guesses = self._sessions[key].reply.guesses if key in self._sessions else []
+            count = len(update.append)
+            kept = guesses[count:] if all(g.token == RIGHT for g in guesses[:count]) else []
+            reply = Reply(update.session, update.round, "drafts", update.keep + count, kept)
+            self._sessions[key] = _Session(target, reply, update.ahead)
+            yield self._sessions[key]
+        for number in message.release:
+            self._sessions.pop((target, number), None)
 
 
 class _Target:
-    def __init__(self, world: _World, policy: Policy, num_drafts: int, batch: int) -> None:
+    """Stands in for the engine around a real proposer, and for that proposer's `Transport`."""
+
+    routes: Sequence[bytes] = ()
+
+    def __init__(
+        self, world: _World, drafter: _Drafter, policy: Policy, num_drafts: int, batch: int
+    ) -> None:
         self.world = world
-        self.policy = policy
-        self.meter = Meter(num_drafts)
-        self.streams = [Stream() for _ in range(batch)]  # least recently verified first
-        self.plan = Plan("plain", 0)
-        self._round = 0
-        self._started_s = self._due_s = 0.0  # of this round, and of the next drafts
-        self._waiting = False
+        self.drafter = drafter
+        self.counts: Counter[str] = Counter()
+        self._frames: list[bytes] = []
+        self._round: Iterator[float] | None = None  # while it waits for drafts
+        self._waits = 0
+        table, greedy = BlockTable(BlockPool(1, 1)), SamplingParams(temperature=0)
+        self.requests = [Request([RIGHT], LONGEST, Sampler(greedy, 0), table) for _ in range(batch)]
+        config = SpeculativeConfig(listen="-", policy=policy, num_speculative_tokens=num_drafts)
+        self.proposer = RemoteProposer(config, self, threaded=False)
+        self.proposer.clock, self.proposer.num_decoding = world.clock, lambda: batch
+        self.proposer.connect("", 2, LONGEST)
+        self.proposer.idle()
 
-    def start_round(self) -> None:
-        world, streams, totals = self.world, self.streams, self.world.totals
-        rollbacks = sum(stream.rollback for stream in streams)
-        totals.requests, totals.rollbacks = (
-            totals.requests + len(streams),
-            totals.rollbacks + rollbacks,
-        )
-        measured = self.meter.measurements(rollbacks / len(streams), len(streams))
-        system = world.system
-        step_s = system.drafter_s(len(streams))
-        self._due_s = totals.seconds + system.round_trip_s + step_s
-        self.plan = plan = self.policy.plan(
-            replace(measured, acceptance=system.acceptance, step_s=step_s)
-        )
-        self._started_s = totals.seconds
-        for stream in streams:
-            if stream.rollback and not stream.asked and plan.num_drafts:
-                stream.asked = (totals.seconds, stream.committed)
-        far = isinstance(plan, Schedule)
-        updates = [(s, s.committed, plan.ahead(s.rollback and not far)) for s in streams]
-        world.after(world.system.round_trip_s / 2, partial(world.update, self, updates))
-        self._waiting = True
-        world.after(self.meter.cap_s, partial(self._verify, self._round))
-        self.hear([])
+    def hear(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        self.proposer.receive(0)
+        self._resume(self._waits)
 
-    def hear(self, chains: list[tuple[Stream, Chain]]) -> None:
-        plan, now = self.plan, self.world.totals.seconds
-        for stream, chain in chains:
-            stream.seen = chain
-            if stream.asked and chain.wrong >= stream.asked[1] <= chain.end - max(
-                1, plan.num_drafts
-            ):
-                self.meter.draft_s.add((now - stream.asked[0]) / (chain.end - stream.asked[1]))
-                stream.asked = None
-        awaited = (s for s in plan.verified(self.streams) if plan.waits(self._was_wrong(s)))
-        if isinstance(plan, Schedule):
-            next_s = max(self._due_s - now, plan.measured.step_s)
-            if self._waiting and not plan.patience(self._offers(), next_s):
-                self._verify(self._round)
-        elif all(stream.drafts >= plan.num_drafts for stream in awaited):
-            self._verify(self._round)
+    def verify(self) -> None:
+        resting = self.proposer.sitting_out()
+        requests = [request for request in self.requests if request not in resting]
+        self.proposer.begin(requests)
+        tokens = sum(1 + len(request.proposal) for request in requests)
+        seconds = self.world.system.target_s(tokens)
+        self.world.after(seconds, partial(self._commit, requests, tokens, seconds))
 
-    def _offers(self) -> list[Offer]:
-        chance, limit = self.world.system.acceptance, self.plan.num_drafts
-        counts = (min(stream.drafts, limit) for stream in self.streams)
-        return [Offer([chance] * count, limit - count, True) for count in counts]
-
-    def _was_wrong(self, stream: Stream) -> bool:
-        return stream.rollback or stream.asked is not None and stream.asked[1] == stream.committed
-
-    def _verify(self, number: int) -> None:
-        if self._waiting and number == self._round:
-            self._waiting, self._round = False, number + 1
-            plan, work = self.plan, []
-            streams = plan.verified(self.streams)
-            lengths = [min(stream.drafts, plan.num_drafts) for stream in streams]
-            if isinstance(plan, Schedule):
-                lengths = plan.lengths(self._offers())
-            for stream, drafts in zip(streams, lengths, strict=True):
-                work.append(
-                    (stream, drafts, int(max(0, min(drafts, stream.seen.wrong - stream.committed))))
-                )
-            tokens = sum(1 + drafts for _, drafts, _ in work)
-            seconds = self.world.system.target_s(tokens)
-            self.world.after(seconds, partial(self._commit, work, seconds))
-
-    def _commit(self, work: list[tuple[Stream, int, int]], seconds: float) -> None:
-        totals = self.world.totals
-        for stream, drafts, accepted in work:
-            stream.committed += accepted + 1
+    def _commit(self, requests: list[Request], tokens: int, seconds: float) -> None:
+        totals, outcomes = self.world.totals, []
+        for request in requests:
+            accepted = [*request.drafts, WRONG].index(WRONG)
+            outcomes.append(Outcome(request, len(request.proposal), accepted))
             totals.tokens += accepted + 1
             totals.accepted += accepted
-            totals.drafted_requests += drafts > 0
-        outcomes = [(drafts, accepted) for _, drafts, accepted in work]
-        tokens = sum(1 + drafts for drafts, _ in outcomes)
-        self.meter.record(seconds, outcomes, tokens, totals.seconds - self._started_s - seconds)
-        totals.modes[self.plan.mode] += 1
-        self.streams = self.streams[len(work) :] + self.streams[: len(work)]
-        self.start_round()
+            totals.drafted_requests += bool(request.proposal)
+            request.tokens += [RIGHT] * (accepted + 1)
+            request.proposal = []
+        totals.modes[self.proposer.mode] += 1
+        self.proposer.observe(Step(outcomes, tokens, self.world.clock() - seconds, seconds, False))
+        self._round = self.proposer.run(self.requests)
+        self._resume(self._waits)
+
+    def _resume(self, wait: int) -> None:
+        """Go on with the round, unless this wait has ended before."""
+        if not self._round or wait != self._waits:
+            return
+        self._waits += 1
+        if (timeout_s := next(self._round, math.inf)) < math.inf:
+            self.world.after(max(timeout_s, 1e-6), partial(self._resume, self._waits))
+        else:
+            self._round = None
+            self.verify()
+
+    def send(self, route: bytes, frame: bytes) -> Delivery:
+        if isinstance(message := messages.decode(frame)[1], Updates):
+            self.world.over_the_link(partial(self.drafter.hear, self, message))
+        return "sent"
+
+    def poll(self, timeout_s: float) -> list[tuple[bytes, bytes]]:
+        frames, self._frames = self._frames, []
+        return [(b"drafter", frame) for frame in frames or [HELLO]]
+
+    def redial(self, route: bytes) -> None:
+        """It dials nobody."""
+
+    def wake(self) -> None:
+        """It has no thread."""
+
+    def close(self) -> None:
+        """It holds nothing."""

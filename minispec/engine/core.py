@@ -1,31 +1,36 @@
-"""The main loop: propose, schedule, run, verify, commit."""
+"""The main loop: propose, schedule, launch, verify, commit."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 from minispec.config import EngineConfig
-from minispec.engine import verify
-from minispec.engine.batch import Batch
+from minispec.drafts import BadProposalError, check_proposal
+from minispec.engine.batch import MAX_TREE_NODES, Batch, Move
 from minispec.engine.device.simulated import SimulatedRunner
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Outcome, Proposer, Step
 from minispec.engine.request import Request
-from minispec.engine.runner import Runner, to_host
-from minispec.engine.sampling import Sampler, noise_key
-from minispec.engine.scheduler import Scheduler, Work
+from minispec.engine.runner import Runner
+from minispec.engine.sampling import picks
+from minispec.engine.sampling.sampler import KEY_BITS, Sampler, seeded_key
+from minispec.engine.scheduler import Scheduler
 from minispec.engine.stats import Stats
-from minispec.engine.text import logprobs
 from minispec.engine.text.completion import Completion
 from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.text.tokenizer import Tokenizer
+from minispec.engine.verify import Verdict, Verification
+from minispec.engine.work import Work
 from minispec.errors import RequestError
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
 from minispec.outputs import CompletionOutput, Logprobs, RequestOutput
 from minispec.params import SamplingParams
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -38,18 +43,19 @@ class Engine:
         read_architecture(files)  # the first thing to report is a model that we cannot run
         self.tokenizer = Tokenizer(files)
         self.defaults = read_generation_defaults(files)
-        self.runner = runner = (SimulatedRunner if config.simulated_pass_ms else Runner)(
-            config, files
-        )
+        make_runner = SimulatedRunner if config.simulated_pass_ms else Runner
+        self.runner = runner = make_runner(config, files)
         self.vocab_size = runner.arch.vocab_size
         self.max_model_len = runner.max_model_len
         self.pool = BlockPool(
             runner.num_blocks,
             runner.block_size,
             config.enable_prefix_caching,
-            runner.device.type == "cpu",
+            runs=not runner.asynchronous,
         )
-        self.scheduler = Scheduler(self.pool, config.max_num_seqs, runner.max_batched_tokens)
+        self.scheduler = Scheduler(
+            self.pool, config.max_num_seqs, runner.max_batched_tokens, runner.max_picks
+        )
         self.checker = PromptChecker(
             self.tokenizer,
             self.vocab_size,
@@ -57,12 +63,15 @@ class Engine:
             runner.num_blocks,
             runner.block_size,
         )
-        self.generator = torch.Generator(runner.device)  # for requests without a seed
-        self.generator.seed()
+        self.generator = torch.Generator()  # of the keys of requests without a seed
+        self.generator.manual_seed(self.generator.seed() if config.seed is None else config.seed)
         self.proposer = Proposer()
         self.stats = Stats()
         self._completions: dict[Request, Completion] = {}
         self._requests: dict[str, list[Request]] = {}  # the unfinished choices, by request id
+        self._moves: list[Move] = []  # for the next pass, which may be the first to read them
+        self._unwritten: list[tuple[Completion, Outcome, int, float]] = []  # tokens, and when
+        picks.warm_up(runner.device, self.vocab_size)
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
@@ -92,9 +101,8 @@ class Engine:
         eos = () if params.ignore_eos else self.defaults.eos_token_ids
         end_tokens = {t for t in (*eos, *(params.stop_token_ids or ())) if t < self.vocab_size}
         self._requests[request_id] = []
-        for index in range(params.n):
-            key = None if params.seed is None else noise_key(params.seed, index)
-            sampler = Sampler(params, len(prompt.tokens), end_tokens, key)
+        for index, key in enumerate(self._keys(params)):
+            sampler = Sampler(params, len(prompt.tokens), end_tokens, key, params.seed is not None)
             request = Request(list(prompt.tokens), prompt.max_len, sampler, BlockTable(self.pool))
             if index == 0 and params.prompt_logprobs is not None:
                 result.prompt_logprobs, request.scored = [None], 1
@@ -109,7 +117,10 @@ class Engine:
     def abort(self, request_id: str) -> None:
         """End a request now and free its blocks. An id that is not running is ignored."""
         for request in list(self._requests.get(request_id, ())):
-            self._finish(request, "abort")
+            completion = self._completions[request]
+            completion.finish_reason = "abort"
+            self._finish(completion)
+            completion.write()
         if not self._requests:
             self.proposer.idle()
 
@@ -118,106 +129,128 @@ class Engine:
 
     def step(self, max_prefill_tokens: int | None = None) -> list[RequestOutput]:
         """Run one pass, and return the results that grew."""
-        running = list(self.scheduler.running)
-        for request in running:
-            request.proposal, request.held = [], False
-        self.proposer.propose([r for r in running if r.decoding and r.sampler.params.speculative])
-        for request in running:
-            del request.proposal[max(0, request.room) :]
-        work = self.scheduler.schedule(max_prefill_tokens)
-        self.proposer.begin([w.request for w in work if w.request.sampler.params.speculative])
-        started_s = self.clock()
-        prefill = any(not item.request.decoding for item in work)
-        picked = self._run(work) if work else []
-        results = {id(r): r for r in (self._completions[request].result for request, *_ in picked)}
-        outcomes = [self._commit(*each) for each in picked]
-        if work:
-            outcomes = [o for o in outcomes if o.request.sampler.params.speculative]
-            num_tokens = sum(item.end - item.start for item in work)
-            duration_s = self.clock() - started_s
-            self.proposer.observe(Step(outcomes, num_tokens, started_s, duration_s, prefill))
-        if not self._requests:
-            self.proposer.idle()
-        return list(results.values())
+        self._advance(max_prefill_tokens, meanwhile=lambda: None)
+        return self._write()
+
+    def step_overlapped(self, report: Callable[[list[RequestOutput]], None]) -> None:
+        """Like `step`, but on a GPU the results are written and reported during the next pass."""
+        self._advance(None, meanwhile=lambda: report(self._write()))
+        if not (self.runner.asynchronous and self._requests):
+            report(self._write())
 
     def compute(self, work: Sequence[Work], num_logits: Sequence[int]) -> torch.Tensor:
-        """The forward pass, with logits for the last `num_logits` positions of each item."""
-        batch = Batch()
-        for (request, start, end), count in zip(work, num_logits, strict=True):
-            batch.add(request.slice(start, end), start, request.table.blocks, count)
+        """Launch the forward pass, with logits for the last `num_logits` tokens of each item."""
+        batch = Batch(moves=self._moves)
+        for (request, start, _, tokens, _, tree), count in zip(work, num_logits, strict=True):
+            batch.add(tokens, start, request.table.blocks, count, tree.views if tree else None)
+        self._moves = []
         logits = self.runner.forward(batch)
-        for request, _, end in work:
-            request.table.computed = end
-            request.table.publish(request.tokens)
+        for item in work:
+            request = item.request
+            request.table.computed = item.end
+            request.table.publish(request.tokens, request.settled)
         return logits
 
-    @torch.inference_mode()
-    def _run(self, work: list[Work]) -> list[tuple[Request, list[int], list[Logprobs]]]:
-        """For each request that has caught up: a pick at each position, and its logprobs."""
-        counts = [w.num_picks if w.request.scored is None else w.end - w.start for w in work]
-        logits = self.compute(work, counts)
-        sizes = [item.num_picks for item in work if item.num_picks]
-        requests = [item.request for item in work if item.num_picks]
-        if any(item.request.scored is not None for item in work):
-            parts = list(zip(work, logits.split(counts), strict=True))
-            for item, rows in parts:
-                self._score_prompt(item, rows)
-            logits = torch.cat([rows[len(rows) - item.num_picks :] for item, rows in parts])
-        if not requests:
-            return []
-        raw = {  # copied, because picking applies the penalties in place
-            index: (rows.clone(), top)
-            for index, rows in enumerate(logits.split(sizes))
-            if (top := requests[index].sampler.params.logprobs) is not None
-        }
-        picks = verify.pick_tokens(logits, requests, self.generator)
-        own = picks.split(sizes) if raw else ()
-        summaries = [
-            logprobs.summarise(rows, own[index], top) for index, (rows, top) in raw.items()
-        ]
-        picks, *summaries = to_host([picks, *summaries])
-        found = dict(zip(raw, (logprobs.unpack(s, self.tokenizer) for s in summaries), strict=True))
-        tokens = iter(picks.long().tolist())
-        return [
-            (request, [next(tokens) for _ in range(size)], found.get(index, []))
-            for index, (request, size) in enumerate(zip(requests, sizes, strict=True))
-        ]
+    def _advance(self, max_prefill_tokens: int | None, meanwhile: Callable[[], None]) -> None:
+        self._propose()
+        work = self.scheduler.schedule(max_prefill_tokens, self.proposer.sitting_out())
+        self.proposer.begin([w.request for w in work if w.request.sampler.params.speculative])
+        if work:
+            self.proposer.observe(self._run(work, meanwhile))
+        if not self._requests:
+            self.proposer.idle()
 
-    def _score_prompt(self, item: Work, logits: torch.Tensor) -> None:
-        request = item.request
-        scores = self._completions[request].result.prompt_logprobs
-        if request.scored is None or scores is None:
+    def _propose(self) -> None:
+        for request in self.scheduler.running:
+            request.proposal = []
+        offered = [r for r in self.scheduler.running if r.sampler.params.speculative and r.decoding]
+        self.proposer.propose(offered)
+        for request in self.scheduler.running:
+            if len(request.proposal):
+                self._check_proposal(request)
+
+    def _check_proposal(self, request: Request) -> None:
+        try:
+            if not request.decoding:
+                raise BadProposalError("its request is still reading the prompt")
+            drafts, request.parents = check_proposal(request.proposal, self.vocab_size)
+        except BadProposalError as error:
+            if not self.stats.dropped_proposals:
+                log.warning("a proposal is dropped, and later ones will be silently: %s", error)
+            self.stats.dropped_proposals += 1
+            request.proposal = []
             return
-        if tokens := request.tokens[request.scored : item.end + 1]:
-            rows = logits[request.scored - 1 - item.start :][: len(tokens)]
-            ids = torch.tensor(tokens, device=rows.device)
-            top = request.sampler.params.prompt_logprobs or 0
-            scores += logprobs.unpack(logprobs.summarise(rows, ids, top), self.tokenizer)
-        request.scored = len(scores) if len(scores) < len(request.tokens) else None
+        limit = request.room
+        if request.parents and limit:  # a tree takes more slots than its deepest path
+            limit = min(MAX_TREE_NODES, self.max_model_len - len(request.tokens))
+        request.proposal = drafts[:limit]
 
-    def _commit(self, request: Request, picks: list[int], scores: list[Logprobs]) -> Outcome:
+    def _run(self, work: list[Work], meanwhile: Callable[[], None]) -> Step:
+        started_s = self.clock()
+        prompt_tokens = sum([len(item.tokens) for item in work if not item.request.decoding])
+        logits = self.compute(work, [item.num_logits for item in work])
+        verification = Verification(logits, work, self.runner.download)
+        num_tokens = sum([len(item.tokens) for item in work])
+        meanwhile()
+        self.proposer.meanwhile(verification.ready)
+        verdicts, prompt_scores = verification.wait()
+        for request, summary in prompt_scores:
+            self._completions[request].add_prompt_scores(summary)
+        now_s = self.clock()
+        outcomes = [self._commit(verdict, now_s) for verdict in verdicts]
+        outcomes = [outcome for outcome in outcomes if outcome.request.sampler.params.speculative]
+        duration_s = self.clock() - started_s
+        return Step(outcomes, num_tokens, started_s, duration_s, prompt_tokens > 0, prompt_tokens)
+
+    def _commit(self, verdict: Verdict, now_s: float) -> Outcome:
+        request, path, tokens, logprobs = verdict
         completion, before = self._completions[request], len(request.tokens)
-        run, drafted = verify.accepted_run(picks, request.drafts), len(request.proposal)
-        request.proposal = []
-        reason = "length" if before == request.max_len else None  # the prompt was only scored
-        for offset, token in enumerate(run):
-            reason = reason or completion.add(token, scores[offset] if scores else None)
-        request.table.rollback(max(before, len(request.tokens) - 1))
-        request.table.publish(request.tokens)
-        outcome = Outcome(request, drafted, min(len(run) - 1, len(request.tokens) - before))
-        self.stats.record(completion, outcome, len(request.tokens) - before, self.clock())
-        if reason:
-            self._finish(request, reason)
+        completion.commit(tokens, logprobs)
+        count = len(request.tokens) - before
+        outcome = Outcome(request, len(request.proposal), min(len(path), count))
+        self._unwritten.append((completion, outcome, count, now_s))
+        if request.proposal:
+            self._keep_path(request, before, path[: count - 1], bool(completion.finish_reason))
+        if completion.finish_reason:
+            request.table.publish(request.tokens, request.settled)
+            self._finish(completion)
         return outcome
 
-    def _finish(self, request: Request, reason: str) -> None:
-        completion = self._completions.pop(request)
+    def _keep_path(self, request: Request, root: int, path: Sequence[int], ended: bool) -> None:
+        """Drop the rejected drafts' KV, and have that of the accepted ones moved into line."""
+        table, kept = request.table, len(path)
+        if path and path[-1] != len(path) - 1:
+            if ended:
+                kept = 0  # no later pass would offer the moved blocks to the prefix cache
+            else:
+                self._moves += [
+                    Move(table.slot(root + node), table.slot(root + depth))
+                    for depth, node in enumerate(path)
+                    if node != depth
+                ]
+        table.rollback(root + kept)
+        request.proposal = []
+
+    def _finish(self, completion: Completion) -> None:
+        request, request_id = completion.request, completion.result.request_id
+        del self._completions[request]
         self.scheduler.remove(request)
         self.proposer.release(request)
-        choices = self._requests[completion.result.request_id]
-        choices.remove(request)
-        if not choices:
-            del self._requests[completion.result.request_id]
-        self.stats.finished[reason] += 1
+        self._requests[request_id].remove(request)
+        if not self._requests[request_id]:
+            del self._requests[request_id]
+        self.stats.finished[completion.finish_reason or ""] += 1
         self.stats.end_to_end.observe(self.clock() - completion.arrived_s)
-        completion.output.finish_reason = reason
+
+    def _write(self) -> list[RequestOutput]:
+        """Give the committed tokens their text and their figures. Returns the results that grew."""
+        unwritten, self._unwritten = self._unwritten, []
+        for completion, outcome, count, committed_s in unwritten:
+            self.stats.record(completion, outcome, count, committed_s)
+            completion.write()
+        return list({id(each.result): each.result for each, *_ in unwritten}.values())
+
+    def _keys(self, params: SamplingParams) -> list[int]:
+        if params.seed is not None:
+            return [seeded_key(params.seed, index) for index in range(params.n)]
+        return torch.randint(2**KEY_BITS - 1, (params.n,), generator=self.generator).tolist()

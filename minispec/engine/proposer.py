@@ -1,6 +1,6 @@
 """The interface through which an engine gets its drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from minispec.engine.request import Request
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     started_s: float
     duration_s: float
     prefill: bool  # whether the pass read any prompt
+    prompt_tokens: int = 0  # of `num_tokens`
 
 
 class Proposer:
@@ -38,8 +39,15 @@ class Proposer:
     def propose(self, requests: Sequence[Request]) -> None:
         """Set `request.proposal` for any of these decoding requests. The engine may cut it."""
 
+    def sitting_out(self) -> Container[Request]:
+        """Of the requests just offered, those to leave out of the coming pass."""
+        return ()
+
     def begin(self, requests: Sequence[Request]) -> None:
         """These requests are in the pass that starts now, be it to read their prompts."""
+
+    def meanwhile(self, ready: Callable[[], bool]) -> None:
+        """The pass is launched. Work done before it is `ready` costs no time."""
 
     def observe(self, step: Step) -> None:
         """The pass is over, and its tokens are committed."""

@@ -1,44 +1,51 @@
 """Decides which tokens the next step computes, under a token budget and the free blocks."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Container
+from dataclasses import dataclass
 
 from minispec.engine.request import Request
+from minispec.engine.work import Work, verifying
 from minispec.kvcache.blocks import BlockPool
 
 SCORING_TOKENS = 256  # in a step: scoring a prompt takes a row of logits for each token
 SHORT_CATCH_UP = 8  # up to this many uncomputed committed tokens count as decoding
 
 
-class Work(NamedTuple):
-    """Compute positions `start` to `end` of a request."""
+@dataclass(slots=True)
+class Budget:
+    """What is left of a step."""
 
-    request: Request
-    start: int
-    end: int
-
-    @property
-    def num_picks(self) -> int:
-        """How many of the last positions choose a next token."""
-        request = self.request
-        if self.end < request.length:
-            return 0
-        return 1 if request.drafting else 1 + len(request.proposal)
+    tokens: int
+    prefill: int  # of those, for requests that have much to catch up with
+    drafts: int
+    scoring: int = SCORING_TOKENS
 
 
 class Scheduler:
     """First come, first served. When blocks run out, the youngest request gives its own up."""
 
-    def __init__(self, pool: BlockPool, max_seqs: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_seqs: int,
+        max_tokens: int,
+        max_picks: int | None = None,
+        rival: "Scheduler | None" = None,
+    ) -> None:
+        """A `rival` is another queue over the same pool. Each of the two can claim half of it."""
         self.pool = pool
         self.max_seqs = max_seqs
         self.max_tokens = max_tokens
+        self.max_picks = max_picks or max_tokens
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # these own no blocks
         self.running: dict[Request, None] = {}
         self.paused: dict[Request, None] = {}  # these keep their KV until it is needed elsewhere
-        self.rival: Scheduler | None = None  # shares the pool; each can claim half
         self.preemptions = 0
+        self._rival = rival
+        if rival:
+            rival._rival = self
 
     @property
     def busy(self) -> bool:
@@ -46,7 +53,7 @@ class Scheduler:
 
     @property
     def num_decoding(self) -> int:
-        return sum(request.decoding for request in self.running)
+        return sum([request.decoding for request in self.running])
 
     def add(self, request: Request) -> None:
         """Queue a new request, or resume a paused one."""
@@ -66,73 +73,91 @@ class Scheduler:
         self._unlist(request)
         request.table.rollback(0)
 
-    def schedule(self, max_prefill_tokens: int | None = None) -> list[Work]:
-        """Allocate blocks for the next step. Requests that are only catching up share a limit."""
-        work: list[Work] = []
-        budget = self.max_tokens
-        prefill, scoring = max_prefill_tokens or budget, SCORING_TOKENS
-        preemptions = self.preemptions
-        queue = [request for request in reversed(self.running) if not request.held]
-        while budget and len(work) < self.max_seqs:
-            if queue:
-                request = queue.pop()
-                if request not in self.running:
-                    continue
-            elif prefill and self.preemptions == preemptions and self._admit():
-                request = next(reversed(self.running))
-            else:
-                break
-            catching_up = len(request.tokens) - request.table.computed > SHORT_CATCH_UP
-            share = max(1, budget - len(queue))  # leave a token for each running request to come
-            share = share if request.scored is None else min(share, scoring)
-            if item := self._fit(request, min(share, prefill) if catching_up else share):
+    def schedule(
+        self, max_prefill_tokens: int | None = None, without: Container[Request] = ()
+    ) -> list[Work]:
+        """The next step: the running requests in order, then as many waiting ones as fit."""
+        crowded = self._reserve_committed()
+        ready = [request for request in self.running if request not in without]
+        prefill = max_prefill_tokens or self.max_tokens
+        budget = Budget(self.max_tokens, prefill, drafts=self.max_picks - self.max_seqs)
+        work = []
+        for index, request in enumerate(ready[: budget.tokens], 1):
+            # Leave a token for each request to come.
+            if item := self._spend(budget, request, budget.tokens - (len(ready) - index)):
                 work.append(item)
-                count = item.end - item.start
-                budget -= count
-                prefill -= count if catching_up else 0
-                scoring -= 0 if request.scored is None else count
+        while not crowded and budget.tokens and budget.prefill and (admitted := self._admit()):
+            if item := self._spend(budget, admitted, budget.tokens):
+                work.append(item)
         return work
 
-    def _admit(self) -> bool:
+    def _reserve_committed(self) -> bool:
+        """Get blocks for the committed tokens, before any draft. Returns whether that preempted."""
+        preemptions = self.preemptions
+        for request in [r for r in self.running if len(r.tokens) > r.table.capacity]:
+            while request in self.running and not self._make_room(request):
+                self._preempt(next(reversed(self.running)))
+            if request in self.running:
+                request.table.grow(len(request.tokens))
+        return self.preemptions > preemptions
+
+    def _spend(self, budget: Budget, request: Request, share: int) -> Work | None:
+        """Give a request up to `share` tokens, and at least one unless it is reading a prompt."""
+        start, length = request.table.computed, len(request.tokens)
+        share = share if share > 1 else 1
+        if request.proposal:
+            self._fit_drafts(request, min(share - 1, budget.drafts))
+            budget.drafts -= len(request.proposal)
+            budget.tokens -= len(request.proposal) + 1
+            return verifying(request)
+        count = length - start if length - start < share else share
+        if request.scored is not None:
+            count = min(count, budget.scoring)
+        if length - start > SHORT_CATCH_UP:
+            count = min(count, budget.prefill)
+            budget.prefill -= count
+        if request.scored is not None:
+            budget.scoring -= count
+        budget.tokens -= count
+        end = start + count
+        return (
+            Work(request, start, end, request.tokens[start:end], int(end == length))
+            if count
+            else None
+        )
+
+    def _fit_drafts(self, request: Request, limit: int) -> None:
+        """Cut a proposal to the limit and the free blocks. Nobody is evicted for drafts."""
+        table, length = request.table, len(request.tokens)
+        capacity = table.capacity + self.pool.num_free * self.pool.block_size
+        del request.proposal[max(0, min(limit, capacity - length)) :]
+        table.grow(length + len(request.proposal))
+
+    def _admit(self) -> Request | None:
         """Start the oldest waiting request if all that it has so far fits."""
         if not self.waiting or len(self.running) >= self.max_seqs:
-            return False
+            return None
         request = next(iter(self.waiting))
         # The last token is always computed, for its logits, and so is every token to be scored.
         limit = len(request.tokens) if request.scored is None else request.scored
-        request.table.reuse_prefix(request.tokens, limit - 1)
-        if not self._make_room(request, request.length):
+        request.table.reuse_prefix(request.tokens, min(limit - 1, request.settled))
+        if not self._make_room(request):
             request.table.rollback(0)
-            return False
-        request.table.grow(request.length)
+            return None
+        request.table.grow(len(request.tokens))
         if request.cached_tokens is None:
             request.cached_tokens = request.table.computed
         del self.waiting[request]
         self.running[request] = None
-        return True
+        return request
 
-    def _fit(self, request: Request, budget: int) -> Work | None:
-        start = request.table.computed
-        end = min(request.length, start + budget)
-        if not request.drafting:  # verify only the drafts that fit, and evict nobody for them
-            capacity = (len(request.table.blocks) + self.pool.num_free) * self.pool.block_size
-            del request.proposal[max(0, min(end, capacity) - len(request.tokens)) :]
-            end = min(end, request.length)
-        while not self._make_room(request, end):
-            youngest = next(reversed(self.running))
-            self._preempt(youngest)
-            if youngest is request:
-                return None
-        request.table.grow(end)
-        return Work(request, start, end) if end > start else None
-
-    def _make_room(self, request: Request, length: int) -> bool:
+    def _make_room(self, request: Request) -> bool:
         """Free blocks from a rival that holds more than its half, and from paused requests."""
-        while (missing := request.table.missing(length)) > self.pool.num_free:
+        while (missing := request.table.missing(len(request.tokens))) > self.pool.num_free:
             # An oldest request that needs more than half may take the rest, or it would never end.
             oldest = next(iter(self.running), request) is request
             large = len(request.table.blocks) + missing > self.pool.num_blocks // 2
-            if self.rival and self.rival._give_way(fully=oldest and large):
+            if self._rival and self._rival._give_way(fully=oldest and large):
                 continue
             if not self.paused:
                 return False
@@ -153,7 +178,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        request.proposal, request.held = [], False
+        request.proposal = []
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1

@@ -1,8 +1,9 @@
 """An engine's running totals, for its log line and its metrics."""
 
-from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+
+from prometheus_client import Histogram
 
 from minispec.engine.proposer import Outcome
 from minispec.engine.text.completion import Completion
@@ -12,33 +13,27 @@ BUCKETS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20,
 
 
 @dataclass
-class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS_S) + 1))
-    total_s: float = 0.0
-
-    def observe(self, seconds: float, times: int = 1) -> None:
-        self.counts[bisect_left(BUCKETS_S, seconds)] += times
-        self.total_s += seconds * times
-
-
-@dataclass
 class Stats:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generation_tokens: int = 0
     speculation: Speculation = field(default_factory=Speculation)
-    accepted_at: Counter[int] = field(default_factory=Counter)  # by position in the proposal
+    dropped_proposals: int = 0  # no tree, or with an id out of range
+    accepted_at: Counter[int] = field(default_factory=Counter)  # by depth in the proposal
     finished: Counter[str] = field(default_factory=Counter)  # by finish reason
-    first_token: Histogram = field(default_factory=Histogram)
-    per_token: Histogram = field(default_factory=Histogram)
-    end_to_end: Histogram = field(default_factory=Histogram)
+
+    def __post_init__(self) -> None:
+        self.first_token = _histogram("time_to_first_token", "From arrival to the first token.")
+        self.per_token = _histogram("inter_token_latency", "From one output token to the next.")
+        self.end_to_end = _histogram("e2e_request_latency", "From arrival to the last token.")
 
     def record(self, completion: Completion, outcome: Outcome, count: int, now_s: float) -> None:
         """Count one step's `count` new tokens, here and in the request's own result."""
         result, request = completion.result, completion.request
         self.generation_tokens += count
-        if len(completion.output.token_ids) > count:
-            self.per_token.observe((now_s - completion.last_token_s) / count, count)
+        if completion.last_token_s is not None:
+            for _ in range(count):
+                self.per_token.observe((now_s - completion.last_token_s) / count)
         elif completion.output.index == 0:
             result.num_cached_tokens = request.cached_tokens or 0
             self.prompt_tokens += len(result.prompt_token_ids)
@@ -48,4 +43,9 @@ class Stats:
         if outcome.drafted:
             self.speculation.add(outcome.drafted, outcome.accepted)
             result.speculation.add(outcome.drafted, outcome.accepted)
-            self.accepted_at.update(range(outcome.accepted))
+            for depth in range(outcome.accepted):
+                self.accepted_at[depth] += 1
+
+
+def _histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"vllm:{name}_seconds", meaning, registry=None, buckets=BUCKETS_S)

@@ -1,91 +1,127 @@
-"""Chooses the target's token at every position of a proposal, so that drafts change nothing.
+"""Turns a pass's logits into each request's verdict, with one wait for the device.
 
-Each row of logits gets a *pick*, distributed exactly as in plain decoding. A draft is accepted if
-it equals its row's pick, and the first pick that differs ends the round.
-
-- Greedy: the pick is the argmax.
-- Seeded, or a draft without q: the pick is drawn from p, without a look at the draft.
-- Otherwise, rejection sampling: the draft x with probability min(1, p(x)/q(x)), else a draw from
-  max(0, p - q).
+Each token of a proposal gets a *pick*: the token that plain decoding would write after it. Drafts
+are accepted while they equal their parents' picks, and the last pick ends the round.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from minispec.engine.request import Draft, Request
-from minispec.engine.sampling import draw, fresh_noise, probabilities, shared_noise
+from minispec.drafts import accepted_path
+from minispec.engine.device.transfer import Download, upload
+from minispec.engine.request import Request
+from minispec.engine.sampling.penalties import adjust
+from minispec.engine.sampling.picks import OPEN, Picker
+from minispec.engine.text.logprobs import summarise
+from minispec.engine.work import Work
 
 
-class _Row(NamedTuple):
-    number: int
+class Verdict(NamedTuple):
     request: Request
-    offset: int  # how many of the request's drafts come before the token to pick
+    path: Sequence[int]  # the accepted drafts, by their index in the proposal
+    tokens: list[int]  # theirs, and then the target's own
+    logprobs: np.ndarray | None  # a summary for each of these tokens, if the request wants it
 
 
-def pick_tokens(
-    logits: torch.Tensor, requests: Sequence[Request], generator: torch.Generator
-) -> torch.Tensor:
-    """One pick for each row. A request has a row for each draft, and one more."""
-    groups: dict[tuple[float, ...], list[_Row]] = defaultdict(list)  # rows that sample alike
-    first = 0
-    for request in requests:
-        count, params = len(request.proposal) + 1, request.sampler.params
-        request.sampler.adjust(logits[first : first + count], request.tokens, request.drafts)
-        if not params.greedy:
-            seeded = request.sampler.noise_key is not None
-            key = (params.temperature, params.top_k, params.top_p, params.min_p, seeded)
-            groups[key] += [_Row(first + offset, request, offset) for offset in range(count)]
-        first += count
-    picks = logits.argmax(-1)
-    for rows in groups.values():
-        numbers = torch.tensor([row.number for row in rows]).to(logits.device)
-        picks[numbers] = _sample(logits[numbers], rows, generator)
-    return picks
+class Verification:
+    """Queues all its work on the device when it is made. Only `wait` waits."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        logits: torch.Tensor,
+        work: Sequence[Work],
+        download: Callable[[Sequence[torch.Tensor]], Download],
+    ) -> None:
+        self._work = [item for item in work if item.num_picks]
+        self._scored = [item for item in work if item.request.scored is not None]
+        self._download = download
+        self._prompt_summary = torch.empty(0, device=logits.device)
+        if self._scored:
+            self._prompt_summary, logits = _score_prompts(logits, work)
+        self._logits = logits
+        self._logprobs = _Logprobs(logits, self._work)  # before the penalties change the logits
+        adjust(logits, self._work)
+        self._picker = Picker(self._work)
+        self._picks = self._picker.pick(logits)
+        self._results = self._fetch()
+
+    def ready(self) -> bool:
+        return self._results.ready()
+
+    @torch.inference_mode()
+    def wait(self) -> tuple[list[Verdict], list[tuple[Request, np.ndarray]]]:
+        """A verdict for each request that picked, and a summary for each prompt that is scored."""
+        picks, summary, prompt_summary = self._results.wait()
+        if (rows := np.flatnonzero(picks == OPEN)).size:
+            self._picker.settle(self._logits, self._picks, rows)
+            picks, summary, prompt_summary = self._fetch().wait()
+        ends = itertools.accumulate(len(_tokens_to_score(item)) for item in self._scored)
+        parts = np.split(prompt_summary, list(ends))
+        scores = [(item.request, part) for item, part in zip(self._scored, parts, strict=False)]
+        return self._verdicts(picks.astype(np.int64).tolist(), summary), scores
+
+    def _fetch(self) -> Download:
+        summary = self._logprobs.summarise(self._picks)
+        return self._download([self._picks, summary, self._prompt_summary])
+
+    def _verdicts(self, picks: list[int], summary: np.ndarray) -> list[Verdict]:
+        verdicts, first = [], 0
+        for item in self._work:
+            request, tokens = item.request, picks[first : first + item.num_picks]
+            first += item.num_picks
+            path: Sequence[int] = ()
+            if request.proposal:
+                path = accepted_path(request.proposal, request.parents, tokens)
+                tokens = [tokens[0], *[tokens[node + 1] for node in path]]
+            own = None
+            if request.sampler.params.logprobs is not None:
+                own = summary[[0, *[node + 1 for node in path]]]
+                summary = summary[item.num_picks :]
+            verdicts.append(Verdict(request, path, tokens, own))
+        return verdicts
 
 
-def accepted_run(picks: Sequence[int], drafts: Sequence[int]) -> Sequence[int]:
-    """The tokens to commit: the accepted drafts, then the target's own."""
-    accepted = 0
-    while accepted < len(drafts) and picks[accepted] == drafts[accepted]:
-        accepted += 1
-    return picks[: accepted + 1]
+class _Logprobs:
+    """The model's own distribution at the picks of the requests that ask for it."""
+
+    def __init__(self, logits: torch.Tensor, work: Sequence[Work]) -> None:
+        tops = [item.request.sampler.params.logprobs for item in work]
+        self._top = max([top for top in tops if top is not None], default=None)
+        if self._top is not None:
+            wanted = np.repeat([top is not None for top in tops], [w.num_picks for w in work])
+            [self._rows] = upload([np.flatnonzero(wanted)], logits.device)
+            self._logprobs = logits[self._rows].log_softmax(-1)
+
+    def summarise(self, picks: torch.Tensor) -> torch.Tensor:
+        if self._top is None:
+            return torch.empty(0, device=picks.device)
+        return summarise(self._logprobs, picks[self._rows].clamp(min=0), self._top)
 
 
-def _sample(logits: torch.Tensor, rows: list[_Row], generator: torch.Generator) -> torch.Tensor:
-    sampler = rows[0].request.sampler
-    p = probabilities(logits, sampler.params)
-    if sampler.noise_key is not None:
-        keys = [row.request.sampler.noise_key or 0 for row in rows]
-        positions = [len(row.request.tokens) + row.offset for row in rows]
-        return draw(p, shared_noise(keys, positions, torch.arange(p.shape[-1], device=p.device)))
-    drafts = [
-        request.proposal[offset] if offset < len(request.proposal) else Draft(0)
-        for _, request, offset in rows
-    ]
-    return rejection_sample(p, drafts, generator)
+def _score_prompts(logits: torch.Tensor, work: Sequence[Work]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summary of the prompt tokens that are scored, and the logits that are left to pick."""
+    rows: list[int] = []
+    tokens: list[int] = []
+    pick_rows: list[int] = []
+    first = top = 0
+    for item in work:
+        if (scored := item.request.scored) is not None:
+            own = _tokens_to_score(item)
+            row = first + scored - 1 - item.start  # a token is scored by the row before it
+            rows += range(row, row + len(own))
+            tokens += own
+            top = max(top, item.request.sampler.params.prompt_logprobs or 0)
+        first += item.num_logits
+        pick_rows += range(first - item.num_picks, first)
+    arrays = [np.array(each, np.int64) for each in (rows, tokens, pick_rows)]
+    index, ids, pick_index = upload(arrays, logits.device)
+    return summarise(logits[index].log_softmax(-1), ids, top), logits[pick_index]
 
 
-def rejection_sample(
-    p: torch.Tensor, drafts: Sequence[Draft], generator: torch.Generator
-) -> torch.Tensor:
-    """One token from each row of `p`, equal to that row's draft as often as is possible."""
-    width = max(len(draft.q_ids) for draft in drafts)
-    if not width:
-        return draw(p, fresh_noise(p, generator))
-    ids = [[*draft.q_ids, *[0] * (width - len(draft.q_ids))] for draft in drafts]
-    probs = [[*draft.q_probs, *[0.0] * (width - len(draft.q_ids))] for draft in drafts]
-    q = torch.zeros_like(p).scatter_add_(
-        1, torch.tensor(ids).to(p.device), torch.tensor(probs).to(p)
-    )
-    x = torch.tensor([draft.token for draft in drafts]).to(p.device)
-    p_x, q_x = p.gather(1, x[:, None])[:, 0], q.gather(1, x[:, None])[:, 0]
-    # A row without q is never accepted here, and its residual is p itself.
-    accept = (q_x > 0) & (fresh_noise(p_x, generator) * q_x < p_x)
-    residual = (p - q).clamp_(min=0)
-    residual = torch.where(
-        residual.sum(-1, keepdim=True) > 0, residual, p
-    )  # p = q, but for rounding
-    return torch.where(accept, x, draw(residual, fresh_noise(p, generator)))
+def _tokens_to_score(item: Work) -> list[int]:
+    return item.request.tokens[item.request.scored : item.end + 1]

@@ -10,7 +10,8 @@ from minispec.kvcache.blocks import BlockPool
 class BlockTable:
     def __init__(self, pool: BlockPool, salt: str = "") -> None:
         self.pool = pool
-        self.blocks: list[int] = []
+        self.blocks = array("i")  # so that a batch's block table is joined by copying memory
+        self.capacity = 0  # positions that the blocks can hold
         self.computed = 0  # positions whose KV is in the blocks
         self._root = hashlib.sha256(salt.encode()).digest()  # other salts never hit our prefixes
         self._hashes: list[bytes] = []  # chained over the committed tokens; kept through preemption
@@ -21,19 +22,29 @@ class BlockTable:
         return max(0, -(-length // self.pool.block_size) - len(self.blocks))
 
     def grow(self, length: int) -> None:
-        if count := self.missing(length):
-            self.blocks += self.pool.allocate(count, self.blocks[-1] if self.blocks else None)
+        if length > self.capacity:
+            last = self.blocks[-1] if self.blocks else None
+            self.blocks.extend(self.pool.allocate(self.missing(length), last))
+            self.capacity = len(self.blocks) * self.pool.block_size
+
+    def slot(self, position: int) -> int:
+        """Where in the pool a position's KV lies."""
+        index, offset = divmod(position, self.pool.block_size)
+        return self.blocks[index] * self.pool.block_size + offset
 
     def rollback(self, length: int) -> None:
         """Forget the KV past `length`, and free the whole blocks past it."""
         size = self.pool.block_size
-        self.computed = min(self.computed, length)
+        if length < self.computed:
+            self.computed = length
         if self.computed < self._sealed * size:
             self._sealed = self.computed // size
             self.computed = self._sealed * size
-        keep = -(-self.computed // size)
-        self.pool.release(self.blocks[keep:])
-        del self.blocks[keep:]
+        if self.capacity - self.computed >= size:
+            keep = -(-self.computed // size)
+            self.pool.release(self.blocks[keep:])
+            del self.blocks[keep:]
+            self.capacity = keep * size
 
     def rewrite(self, length: int) -> None:
         """Roll back because the committed tokens themselves change from `length` on."""
@@ -49,14 +60,14 @@ class BlockTable:
                     break
                 self.blocks.append(block)
         self._sealed = len(self.blocks)
-        self.computed = self._sealed * self.pool.block_size
+        self.computed = self.capacity = self._sealed * self.pool.block_size
 
-    def publish(self, committed: Sequence[int]) -> None:
+    def publish(self, tokens: Sequence[int], committed: int) -> None:
         """Offer the blocks that are full, computed and committed to the prefix cache."""
-        if self.pool.prefix_caching:
-            full = min(self.computed, len(committed)) // self.pool.block_size
+        full = min(self.computed, committed) // self.pool.block_size
+        if full > self._sealed and self.pool.prefix_caching:
             for index in range(self._sealed, full):
-                self.pool.publish(self.blocks[index], self._hash(committed, index))
+                self.pool.publish(self.blocks[index], self._hash(tokens, index))
             self._sealed = full
 
     def _hash(self, committed: Sequence[int], index: int) -> bytes:

@@ -1,18 +1,18 @@
 """The messages of the draft link, and their msgpack encoding. docs/protocol.md specifies them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+
+from minispec.drafts import Count, Draft
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_AHEAD = 64
 MAX_BRANCHES = 256
-MAX_Q = 64
 
-Count = Annotated[int, Meta(ge=0, le=2**31)]
-Probability = Annotated[float, Meta(ge=0, le=1)]  # NaN fails both bounds
+Guess = Draft  # its released name
 
 
 class Hello(Struct, tag="hello"):
@@ -22,6 +22,7 @@ class Hello(Struct, tag="hello"):
     vocab_size: Annotated[int, Meta(ge=1, le=2**31)]
     max_model_len: Count
     load: Count = 0  # a drafter's sequences, apart from the receiver's
+    increments: bool = False  # a target takes replies with `omitted`
 
 
 class Goodbye(Struct, tag="goodbye"):
@@ -63,32 +64,26 @@ class Updates(Struct, tag="updates", omit_defaults=True):
     bottleneck: bool = False  # drafting takes longer than verifying
 
 
-class Guess(Struct, array_like=True):
-    token: Count
-    q_ids: Annotated[list[Count], Meta(max_length=MAX_Q)] = []
-    q_probs: Annotated[list[Probability], Meta(max_length=MAX_Q)] = []
-    confidence: Probability = 0.5
-
-
 class Branch(Struct, array_like=True):
     """Another way to go on after the first `at` guesses."""
 
     at: Count
-    guesses: Annotated[list[Guess], Meta(min_length=1, max_length=MAX_AHEAD)]
+    guesses: Annotated[list[Draft], Meta(min_length=1, max_length=MAX_AHEAD)]
 
 
 Status = Literal["drafts", "reading", "resync", "full"]
 
 
 class Reply(Struct, omit_defaults=True):
-    """All the drafter's guesses past the `start` tokens that it had been told by `round`."""
+    """The drafter's guesses past the `start` tokens that it had been told by `round`."""
 
     session: Count
     round: Count
     status: Status = "drafts"
     start: Count = 0
-    guesses: Annotated[list[Guess], Meta(max_length=MAX_AHEAD)] = []
+    guesses: Annotated[list[Draft], Meta(max_length=MAX_AHEAD)] = []
     branches: Annotated[list[Branch], Meta(max_length=MAX_BRANCHES)] = []
+    omitted: Count = 0  # guesses that come before these, and were in earlier replies of this round
 
 
 class Replies(Struct, tag="replies"):
@@ -120,7 +115,19 @@ _BODY = msgspec.msgpack.Decoder(Message)
 
 
 def encode(sender: str, message: Message) -> bytes:
+    if isinstance(message, Replies):
+        message = Replies([_for_the_wire(reply) for reply in message.replies], message.step_s)
     return msgspec.msgpack.encode((VERSION, sender, message))
+
+
+def _for_the_wire(reply: Reply) -> Reply:
+    """A draft travels as its first four fields."""
+
+    def cut(drafts: list[Draft]) -> list[Any]:
+        return [draft[:4] for draft in drafts]
+
+    branches = [Branch(branch.at, cut(branch.guesses)) for branch in reply.branches]
+    return msgspec.structs.replace(reply, guesses=cut(reply.guesses), branches=branches)
 
 
 def decode(data: bytes) -> tuple[str, Message]:

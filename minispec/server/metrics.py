@@ -1,16 +1,13 @@
 """An engine's figures, as Prometheus metrics and as a periodic log line."""
 
 import dataclasses
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from minispec.engine.core import Engine
-from minispec.engine.stats import BUCKETS_S, Histogram
 from minispec.outputs import Speculation
 
 log = logging.getLogger(__name__)
@@ -63,9 +60,13 @@ class Monitor(Collector):
         yield self._metric(name, "counter", positions, "position")
         reasons = {reason: stats.finished[reason] for reason in ("stop", "length", "abort")}
         yield self._metric("vllm:request_success", "counter", reasons, "finished_reason")
-        yield self._histogram("vllm:time_to_first_token_seconds", stats.first_token)
-        yield self._histogram("vllm:inter_token_latency_seconds", stats.per_token)
-        yield self._histogram("vllm:e2e_request_latency_seconds", stats.end_to_end)
+        yield self._metric("minispec:proposals_dropped", "counter", {"": stats.dropped_proposals})
+        for histogram in (stats.first_token, stats.per_token, stats.end_to_end):
+            for metric in histogram.collect():
+                metric.samples = [
+                    s._replace(labels=self._labels | s.labels) for s in metric.samples
+                ]
+                yield metric
 
         status = self.status()
         for key, reading in status.items():
@@ -111,15 +112,4 @@ class Monitor(Collector):
         for key, value in values.items():
             labels = self._labels | ({label: key} if label else {})
             metric.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
-        return metric
-
-    def _histogram(self, name: str, histogram: Histogram) -> Metric:
-        metric = self._metric(name, "histogram", {})
-        totals = list(itertools.accumulate(histogram.counts))
-        for bound, total in zip((*BUCKETS_S, float("inf")), totals, strict=True):
-            metric.add_sample(
-                f"{name}_bucket", self._labels | {"le": floatToGoString(bound)}, total
-            )
-        metric.add_sample(f"{name}_count", self._labels, totals[-1])
-        metric.add_sample(f"{name}_sum", self._labels, histogram.total_s)
         return metric

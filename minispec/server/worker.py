@@ -12,6 +12,7 @@ from minispec.config import ServerConfig
 from minispec.engine.core import Engine
 from minispec.engine.text.prompts import Checked
 from minispec.errors import OverloadedError, UnavailableError
+from minispec.outputs import RequestOutput
 from minispec.params import SamplingParams
 from minispec.server.http.backend import Job
 from minispec.server.metrics import Monitor
@@ -108,21 +109,27 @@ class Worker:
     def _turn(self) -> None:
         for _ in range(len(self._calls)):
             self._calls.popleft()()
-        changed = set()
-        for result in (self.service or self.engine).step():
-            job = self._jobs[result.request_id]
-            if finished := result.finished:
-                del self._jobs[result.request_id]
-            if finished or job.streaming:
-                changed.add(job)
-        if changed:
-            self._loop.call_soon_threadsafe(_notify, changed)
+        if self.service:
+            self._report(self.service.step())
+        else:
+            self.engine.step_overlapped(self._report)
         self.monitor.log_now_and_then(self.config.log_interval_s)
         busy = self.service.busy if self.service else self.engine.has_unfinished_requests()
         if not busy and not self._calls:
             self.engine.runner.check_ranks()
             self._wake.wait(IDLE_S)
             self._wake.clear()
+
+    def _report(self, results: Iterable[RequestOutput]) -> None:
+        changed = set()
+        for result in results:
+            if job := self._jobs.get(result.request_id):  # else it was aborted since
+                if finished := result.finished:
+                    del self._jobs[result.request_id]
+                if finished or job.streaming:
+                    changed.add(job)
+        if changed:
+            self._loop.call_soon_threadsafe(_notify, changed)
 
     def _add(self, job: Job) -> None:
         ids = [f"http-{next(self._numbers)}" for _ in job.prompts]

@@ -6,11 +6,11 @@ A choice is worth the tokens that it is expected to add, less the price of the t
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from minispec.spec.plan import Measurements, Plan
+from minispec.spec.plan import Measurements, Offer, Plan
 
 TRIAL_ROUNDS = 8  # of speculating, before its speed-up is judged
 PROBE_ROUND = 3  # of a trial: time is cheaper, which tries costs that may be out of date
@@ -19,80 +19,79 @@ LEAST_SPEEDUP = 1.02
 REST_ROUNDS = (16, 32, 64)  # of plain decoding, after one, two and more failed trials
 
 
-class Offer(NamedTuple):
-    """One request's drafts."""
-
-    chances: list[float]  # that each is accepted, if those before it are
-    coming: int  # how many more a wait could bring
-    exact: bool  # greedy or seeded: no choice of length can change the output
-
-
 @dataclass(frozen=True)
-class Schedule(Plan):
+class AutoPlan(Plan):
     """A plan that decides once it sees the drafts. `num_drafts` is only a bound."""
 
     measured: Measurements = field(kw_only=True)
     probe: bool = False
 
-    def lengths(self, offers: Sequence[Offer]) -> list[int]:
-        """How many drafts of each offer to verify."""
-        lengths, _ = self._best(self._chances(offers, 0, blind=True))
-        pairs = zip(lengths, offers, strict=True)
-        return [n if offer.exact else self._without_looking_ahead(offer) for n, offer in pairs]
+    branches = True
 
     def patience(self, offers: Sequence[Offer], next_s: float) -> float:
-        """How long the next drafts, expected in `next_s`, are worth waiting for. 0: go on."""
-        blind = len(offers) > 1  # else a wait decides nothing about the drafts at hand
-        _, now = self._best(self._chances(offers, 0, blind))
-        for steps in range(1, 1 + max(offer.coming for offer in offers)):
-            _, then = self._best(self._chances(offers, steps, blind))
-            worth_s = (then - now) / self._price - (steps - 1) * self.measured.step_s
-            if worth_s > next_s:
-                return worth_s
-        return 0.0
+        coming = np.array([0 if offer.overdue else offer.coming for offer in offers], int)
+        longest_s = self.measured.reply_s + self.measured.verify_s  # for drafts a whole pass late
+        if not coming.any() or next_s >= longest_s:
+            return 0.0
+        # The offers as they would be after 0, 1, 2, ... more steps of the drafter.
+        steps = np.arange(coming.max() + 1)
+        survival, at_hand = self._survival(offers)
+        counts = at_hand + np.minimum(steps[:, None], coming)
+        survival = survival * (np.arange(self.num_drafts) < counts[..., None])
+        worth = self._worth(-np.sort(-survival.reshape(len(steps), -1))).max(1)
+        worth_s = (worth - worth[0]) / self._price - (steps - 1) * self.measured.step_s
+        return min(longest_s, next((s for s in worth_s[1:].tolist() if s > next_s), 0.0))
+
+    def lengths(self, offers: Sequence[Offer]) -> list[int]:
+        """The batch's drafts join the pass in order of survival, up to the greatest worth."""
+        survival, at_hand = self._survival(offers)
+        survival = (survival * (np.arange(self.num_drafts) < at_hand[:, None])).ravel()
+        order = np.argsort(-survival, kind="stable")
+        chosen = order[: self._worth(survival[order]).argmax()] // max(1, self.num_drafts)
+        return list(np.bincount(chosen, minlength=len(offers)).tolist())
+
+    def reach(self, offer: Offer, verifying: int | None) -> int:
+        return (verifying or 0) + 1 + self.num_drafts
 
     def drafting_is_bottleneck(self, measured: Measurements) -> bool:
         return measured.reply_s + measured.accepted_length * measured.step_s > measured.verify_s
 
-    @property
-    def _rows(self) -> int:
-        """Of a pass without drafts."""
-        return self.measured.batch_size + self.measured.others
-
-    @property
+    @cached_property
     def _price(self) -> float:
         """Of a second, in tokens."""
-        rate = max(1, self.measured.speedup) * self._rows / float(self.measured.pass_s(self._rows))
-        return PROBE_PRICE * rate if self.probe else rate
+        measured = self.measured
+        plain_rate = (measured.batch_size + measured.others) / self._plain_s
+        return max(1, measured.speedup) * plain_rate * (PROBE_PRICE if self.probe else 1)
 
-    def _chances(self, offers: Sequence[Offer], steps: int, blind: bool) -> np.ndarray:
-        """[offers, drafts] after `steps` more draft steps. `blind` hides sampled drafts' own."""
-        table = np.zeros((len(offers), self.num_drafts))
-        for row, (chances, coming, exact) in zip(table, offers, strict=True):
-            row[: len(chances) + min(steps, coming)] = self.measured.acceptance
-            if exact or not blind:
-                row[: len(chances)] = chances
-        return table
+    @cached_property
+    def _plain_s(self) -> float:
+        return float(self.measured.pass_s(_plain_tokens(self.measured)))
 
-    def _best(self, chances: np.ndarray) -> tuple[list[int], float]:
-        """The best lengths and their worth: the batch's drafts join in order of survival."""
-        survival = chances.cumprod(1).ravel()
-        order = np.argsort(-survival, kind="stable")
-        seconds = self.measured.pass_s(self._rows + np.arange(len(order) + 1))
-        worth = np.append(0, survival[order].cumsum()) - self._price * (seconds - seconds[0])
-        chosen = order[: worth.argmax()] // self.num_drafts
-        return np.bincount(chosen, minlength=len(chances)).tolist(), float(worth.max())
+    def _survival(self, offers: Sequence[Offer]) -> tuple[np.ndarray, np.ndarray]:
+        """[offers, drafts]: the chance that a draft and all before it stand. And how many are made.
 
-    def _without_looking_ahead(self, offer: Offer) -> int:
-        """Stop at the first draft that does not pay its share of a pass with one more for all.
-
-        The next draft's chance depends on this draft's token. A choice that used it, even by way
-        of another request's length, would favour some tokens and so bias rejection sampling.
+        Under rejection sampling a draft's chance tells of the tokens before it, and a choice that
+        used it would favour some of them. So those drafts count like ones that are not made yet.
         """
-        batch = self.measured.batch_size
-        seconds = self.measured.pass_s(self._rows + batch * np.arange(len(offer.chances) + 1))
-        pays = np.cumprod(offer.chances) > self._price * np.diff(seconds) / batch
-        return int(np.append(pays, False).argmin())
+        at_hand = np.array([len(offer.chances) for offer in offers], int)
+        known = at_hand * np.array([offer.exact for offer in offers], bool)
+        chances = np.full((len(offers), self.num_drafts), self.measured.acceptance, float)
+        chances[np.arange(self.num_drafts) < known[:, None]] = [
+            chance for offer in offers if offer.exact for chance in offer.chances
+        ]
+        return chances.cumprod(1), at_hand
+
+    def _worth(self, survival: np.ndarray) -> np.ndarray:
+        """Of verifying the first 0, 1, 2, ... of these drafts, along the last axis."""
+        counts = np.arange(survival.shape[-1] + 1)
+        extra_s = self.measured.pass_s(_plain_tokens(self.measured) + counts) - self._plain_s
+        tokens = np.zeros((*survival.shape[:-1], len(counts)))
+        tokens[..., 1:] = survival.cumsum(-1)
+        worth: np.ndarray = tokens - self._price * extra_s
+        return worth
+
+
+Schedule = AutoPlan  # its released name
 
 
 class Auto:
@@ -109,7 +108,7 @@ class Auto:
             return Plan("plain", 0)  # the first pass shows what one costs
         if measured.reading and self._round >= 0:  # no verdict now, nor right after
             self._round = min(self._round, TRIAL_ROUNDS // 2)
-            return Schedule("auto", _useful_drafts(measured), measured=measured)
+            return AutoPlan("auto", _useful_drafts(measured), measured=measured)
         if self._round >= TRIAL_ROUNDS:
             if measured.speedup < LEAST_SPEEDUP:
                 self._round = -REST_ROUNDS[min(self._failures, len(REST_ROUNDS) - 1)]
@@ -120,7 +119,7 @@ class Auto:
         if self._round <= 0:
             return Plan("plain", 0, continuations=False)
         probe = self._failures > 0 and self._round == PROBE_ROUND
-        return Schedule("auto", _useful_drafts(measured), probe=probe, measured=measured)
+        return AutoPlan("auto", _useful_drafts(measured), probe=probe, measured=measured)
 
 
 def _useful_drafts(measured: Measurements) -> int:
@@ -128,5 +127,10 @@ def _useful_drafts(measured: Measurements) -> int:
     batch, counts = measured.batch_size, np.arange(measured.num_drafts + 1)
     sure = measured.acceptance**0.25  # about a quarter of the usual rejections
     tokens = measured.others + batch * (sure**counts).cumsum()
-    rates = tokens / measured.pass_s(measured.others + batch * (counts + 1))
+    rates = tokens / measured.pass_s(_plain_tokens(measured) + batch * counts)
     return min(measured.num_drafts, int(rates.argmax()) + 1)
+
+
+def _plain_tokens(measured: Measurements) -> int:
+    """In a pass without drafts."""
+    return measured.batch_size + measured.others + measured.prompt_tokens

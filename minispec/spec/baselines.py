@@ -12,6 +12,8 @@ class Pearl:
     rest (pre-verify). Otherwise it checks a whole window while the next is made (post-verify).
     """
 
+    rejection_sampling = True
+
     def plan(self, measured: Measurements) -> Plan:
         if not measured.plain_s:
             return Plan("measuring", 0)
@@ -22,6 +24,8 @@ class Pearl:
 
 class MineDraft:
     """After MineDraft: one half of the batch is drafted for while the other half is verified."""
+
+    rejection_sampling = True
 
     def plan(self, measured: Measurements) -> Plan:
         return Plan("minedraft", measured.num_drafts, True, True, continuations=False, halves=True)

@@ -1,19 +1,20 @@
 """Turns a drafter's confidence in a guess into the chance that the target accepts it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from minispec.engine.request import Draft
+import numpy as np
+
+from minispec.drafts import Draft
 
 BINS = 10
 FADE = 0.985  # a round: old evidence counts for less, so that a poor drafter gets another chance
+FLOOR, RISE = 0.2, 0.79
 
 
-def typical_chance(confidence: float, exact: bool) -> float:
-    """Before any evidence. Rejection sampling accepts even from a flat q, if p is as flat."""
-    floor = 0.2 if exact else 0.5
-    return floor + (0.99 - floor) * confidence
+def typical_chance(confidence: float) -> float:
+    """Before any evidence."""
+    return FLOOR + RISE * confidence
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Ratio:
     above: float = 0.0
     below: float = 0.0
 
-    def add(self, above: float, below: float = 1.0) -> None:
+    def add(self, above: float, below: float) -> None:
         self.above += above
         self.below += below
 
@@ -36,28 +37,54 @@ class Calibration:
     """Acceptance by bin of confidence. A bin with few samples leans on all bins' record."""
 
     def __init__(self) -> None:
-        self._bins: dict[tuple[bool, int], Ratio] = defaultdict(lambda: Ratio(8))
+        self._bins = [Ratio(8) for _ in range(BINS + 1)]
         self._trust = Ratio(1)  # accepted drafts, over those that a typical drafter would have
         self._offered = Ratio(2)
+        self._fit()
 
     @property
     def acceptance(self) -> float:
         """Of a draft that is not made yet."""
         return self._offered.value(0.75 * min(1, self._trust.value(1)))
 
-    def chance(self, draft: Draft, exact: bool) -> float:
-        prior = min(0.99, typical_chance(draft.confidence, exact) * self._trust.value(1))
-        return self._bins[exact, int(draft.confidence * BINS)].value(prior)
+    def chances(self, drafts: Sequence[Draft]) -> list[float]:
+        chances = []
+        for draft in drafts:
+            base, slope, most = self._lines[int(draft.confidence * BINS)]
+            chance = base + slope * draft.confidence
+            chances.append(chance if chance < most else most)
+        return chances
 
-    def record(self, drafts: Sequence[Draft], verified: int, accepted: int, exact: bool) -> None:
-        """One request's drafts at hand. Those after the first rejection were never judged."""
-        for index, draft in enumerate(drafts[: min(verified, accepted + 1)]):
-            self._bins[exact, int(draft.confidence * BINS)].add(index < accepted)
-            self._trust.add(index < accepted, typical_chance(draft.confidence, exact))
-        for draft in drafts[: accepted + 1]:
-            self._offered.add(self.chance(draft, exact))
+    def record(self, verdicts: Iterable[tuple[Sequence[Draft], int, int]]) -> None:
+        """For each request of a pass: its drafts, and how many were verified and accepted."""
+        right: list[Draft] = []
+        judged: list[Draft] = []  # those after the first rejection never were
+        offered: list[Draft] = []
+        for drafts, verified, accepted in verdicts:
+            right += drafts[:accepted]
+            judged += drafts[: accepted + (accepted < verified)]
+            offered += drafts[: accepted + 1]
+        for ratio, above, below in zip(self._bins, _by_bin(right), _by_bin(judged), strict=True):
+            ratio.add(above, below)
+        confidence = sum([draft.confidence for draft in judged])
+        self._trust.add(len(right), FLOOR * len(judged) + RISE * confidence)
+        self._fit()
+        self._offered.add(sum(self.chances(offered)), len(offered))
 
     def fade(self) -> None:
-        for ratio in (self._trust, self._offered, *self._bins.values()):
+        for ratio in (self._trust, self._offered, *self._bins):
             ratio.above *= FADE
             ratio.below *= FADE
+
+    def _fit(self) -> None:
+        """Within a bin, the chance is a straight line in the confidence, up to a ceiling."""
+        trust = self._trust.value(1)
+        self._lines = [
+            (bin.value(FLOOR * trust), bin.value(RISE * trust) - bin.value(0), bin.value(0.99))
+            for bin in self._bins
+        ]
+
+
+def _by_bin(drafts: Sequence[Draft]) -> list[int]:
+    bins = np.array([draft.confidence for draft in drafts]) * BINS
+    return list(np.bincount(bins.astype(int), minlength=BINS + 1).tolist())

@@ -1,8 +1,12 @@
 """Live measurements of what rounds cost and yield."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
@@ -36,14 +40,19 @@ class Meter:
         self.plain_s: dict[int, Average] = defaultdict(lambda: Average(0.2))  # by batch size
         # L starts halfway, so that one early rejection does not stop all waiting for drafts.
         self.accepted_length = Average(0.05, value=1 + num_drafts / 2, samples=2)
-        self.pass_s = CostCurve()
+        self.costs = CostCurve()
+        self.padded: Callable[[Any], Any] = lambda tokens: tokens  # to what the device computes
         self.calibration = Calibration()
         self.reply_s = Average(0.2)
         self.step_s = Average(0.2)
         self._gain = Average(0.1, value=1, samples=1)  # a request's tokens in a round
         self._length = Average(0.1, value=1, samples=1)  # a round's time, in plain passes
         self._last_step_s = 0.0
-        self._last_prefill = False
+        self._prompt_tokens = deque([0] * 5, maxlen=5)  # beside the decoding of the last passes
+
+    def pass_s(self, tokens: Any) -> Any:
+        """The time of a pass by its tokens, or 0 before the first. It takes arrays too."""
+        return self.costs(self.padded(tokens))
 
     def record(
         self,
@@ -51,22 +60,27 @@ class Meter:
         outcomes: Sequence[tuple[int, int]],
         tokens: int,
         waited_s: float,
-        prefill: bool = False,
+        prompt_tokens: int = 0,
     ) -> None:
         """One pass, with each request's numbers of drafted and accepted tokens."""
-        self._last_step_s, self._last_prefill = seconds, prefill
-        gains = [accepted + 1 for drafted, accepted in outcomes if drafted]
-        if gains:
-            self.accepted_length.add(sum(gains) / len(gains))
-        if not prefill:
-            self.verify_s.add(seconds)
-            if not gains:
-                self.plain_s[len(outcomes)].add(seconds)
-            self.pass_s.add(tokens, seconds)
-            self.calibration.fade()
-            rows = tokens - sum(drafted for drafted, _ in outcomes)
-            self._gain.add(1 + sum(accepted for _, accepted in outcomes) / rows)
-            self._length.add(float((self.pass_s(tokens) + waited_s) / self.pass_s(rows)))
+        self._last_step_s = seconds
+        drafted = sum([drafted for drafted, _ in outcomes])
+        accepted = sum([accepted for _, accepted in outcomes])
+        if drafted:
+            self.accepted_length.add(1 + accepted / sum([count > 0 for count, _ in outcomes]))
+        if not (decoding := tokens - prompt_tokens - drafted):
+            return  # prompts alone say little about a round
+        self._prompt_tokens.append(prompt_tokens)
+        self.costs.add(int(self.padded(tokens)), seconds)
+        self.calibration.fade()
+        pass_s, decoding_s, plain_s = self.pass_s(
+            np.array([tokens, tokens - prompt_tokens, tokens - drafted])
+        ).tolist()
+        self.verify_s.add(seconds * decoding_s / pass_s)  # less the prompts' share
+        if not drafted:
+            self.plain_s[len(outcomes)].add(seconds * decoding_s / pass_s)
+        self._gain.add(1 + accepted / decoding)
+        self._length.add((pass_s + waited_s) / plain_s)
 
     def measurements(
         self, rollback_ratio: float, batch_size: int, others: int = 0, reading: bool = False
@@ -80,15 +94,22 @@ class Meter:
             rollback_ratio,
             self.num_drafts,
             batch_size,
-            self.plain_s[batch_size].value,
+            self._plain_s(batch_size),
             self.pass_s,
             self.calibration.acceptance,
             self.reply_s.value,
             self.step_s.value,
             self._gain.value / self._length.value,
             others,
-            reading or self._last_prefill,
+            reading,
+            statistics.median_low(self._prompt_tokens),
         )
+
+    def _plain_s(self, batch_size: int) -> float:
+        """As timed for this size. Once any size is timed, the curve stands in for the others."""
+        if batch_size in self.plain_s:
+            return self.plain_s[batch_size].value
+        return float(self.pass_s(batch_size)) if self.plain_s else 0.0
 
     @property
     def cap_s(self) -> float:

@@ -1,9 +1,11 @@
 """What a policy is: a function from measurements to the plan of the next round, with no I/O."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+from minispec.drafts import Draft
 
 T = TypeVar("T")
 
@@ -25,7 +27,8 @@ class Measurements:
     step_s: float = 0.0  # from one draft to the next
     speedup: float = 1.0  # of the last rounds, waits included, over plain decoding
     others: int = 0  # decoding requests in the same pass that get no drafts
-    reading: bool = False  # the last round says nothing of speed-ups: a model was reading prompts
+    reading: bool = False  # the drafter is reading every context, so it cannot be judged yet
+    prompt_tokens: int = 0  # that a usual pass reads beside its decoding requests
 
     @property
     def drafting_is_bottleneck(self) -> bool:
@@ -43,9 +46,24 @@ class Measurements:
         return self.accepted_length * repair_s / ((self.verify_s + repair_s) * gain)
 
 
+class Offer(NamedTuple):
+    """One request's drafts at hand, as a plan sees them."""
+
+    chances: list[float]  # that each is accepted, if those before it are
+    coming: int  # how many more a wait could bring
+    exact: bool  # its tokens are fixed in advance, so no choice of a plan can change them
+    drafts: Sequence[Draft] = ()  # with their confidences; hidden, like their chances, if not exact
+    rollback: bool = False  # the drafter's last guesses were wrong, or it has made none
+    overdue: bool = False  # the drafter has left a whole pass unanswered
+    on_demand: bool = False  # drafts are made only while the target waits, as in-process
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Every wait is capped, whatever a plan says."""
+    """What a round asks: how long to wait, what to verify, and how far the drafter should guess.
+
+    These answers are fixed by the fields, as in the paper. A subclass may look at the offers.
+    """
 
     mode: str  # its name in logs, metrics and traces
     num_drafts: int  # to verify for each request, at most
@@ -53,6 +71,24 @@ class Plan:
     wait_for_continuations: bool = False  # else a request verifies what has arrived
     continuations: bool = True  # whether the drafter guesses on while the target verifies
     halves: bool = False  # verify only the half of the batch that has rested longest
+
+    branches: ClassVar[bool] = False  # whether the drafter prepares for several outcomes of a pass
+
+    def patience(self, offers: Sequence[Offer], next_s: float) -> float:
+        """How long the next drafts, expected in `next_s`, are worth waiting for. 0: go on.
+
+        It is asked again after every reply. Every wait is capped, whatever a plan says.
+        """
+        wanted = any(o.coming and (o.on_demand or self.waits(o.rollback)) for o in offers)
+        return math.inf if wanted else 0.0
+
+    def lengths(self, offers: Sequence[Offer]) -> list[int]:
+        """How many drafts of each offer to verify."""
+        return [len(offer.chances) for offer in offers]
+
+    def reach(self, offer: Offer, verifying: int | None) -> int:
+        """How far past the committed tokens to guess. `verifying` is None before a wait."""
+        return self.ahead(offer.rollback and not offer.chances)
 
     @property
     def resting(self) -> bool:
@@ -75,4 +111,9 @@ class Plan:
 
 
 class Policy(Protocol):
+    """It may also have `default_num_drafts`, and `rejection_sampling`.
+
+    With the second, a request without a seed keeps its noise from the drafter, as in the paper.
+    """
+
     def plan(self, measured: Measurements) -> Plan: ...

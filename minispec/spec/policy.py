@@ -9,12 +9,16 @@ from minispec.spec.plan import Measurements, Plan, Policy
 class Ordinary:
     """Wait until every request has its drafts."""
 
+    rejection_sampling = True
+
     def plan(self, measured: Measurements) -> Plan:
         return Plan("ordinary", measured.num_drafts, True, True)
 
 
 class Parallel:
     """Go on while the drafter repairs. If it cannot keep up, wait for its continuations."""
+
+    rejection_sampling = True
 
     def plan(self, measured: Measurements) -> Plan:
         if measured.drafting_is_bottleneck:
@@ -24,6 +28,8 @@ class Parallel:
 
 class Hybrid:
     """SPECTRE: parallel while the rollback ratio is at most r*, and else ordinary."""
+
+    rejection_sampling = True
 
     def plan(self, measured: Measurements) -> Plan:
         parallel = measured.rollback_ratio <= measured.critical_ratio

@@ -1,15 +1,11 @@
 """Stops, limits, penalties and logprobs come out the same however drafts cut the output."""
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minispec import RequestError, SamplingParams
-from minispec.engine.request import Draft
-from minispec.engine.sampling import probabilities, shared_noise
 from minispec.engine.text.detokenize import Detokenizer
-from minispec.engine.verify import rejection_sample
 from tests.support.engines import Oracle, generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import VOCAB, reference_greedy, reference_logits
 
@@ -78,47 +74,6 @@ def test_a_prompt_just_short_of_the_context(target, truth, room):
     result = run(engine, greedy(100), truth)
     assert (token_ids([result]), result.outputs[0].finish_reason) == ([truth[:room]], "length")
     assert result.speculation.drafted == max(0, room - 2)
-
-
-@pytest.mark.parametrize("q", [{}, {0: 1.0}, {3: 1.0}, {0: 0.1, 1: 0.2, 2: 0.3, 3: 0.4}])
-def test_top_p_frequencies_with_any_q(q):
-    generator, count = torch.Generator().manual_seed(0), 20_000
-    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(count, 1)
-    weights = torch.tensor([*q.values()] or [1.0])
-    drawn = torch.multinomial(weights, count, True, generator=generator).tolist()
-    drafts = [Draft([*q, 1][index], [*q], [*q.values()]) for index in drawn]
-    picks = rejection_sample(probabilities(logits, SamplingParams(top_p=0.7)), drafts, generator)
-    frequencies = picks.bincount(minlength=4) / count
-    assert frequencies[:2].tolist() == pytest.approx([0.625, 0.375], abs=0.012)
-    assert frequencies[2:].sum() == 0
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"top_k": 7}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.8, "min_p": 0.2}],
-)
-def test_filters_match_transformers(settings):
-    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-    logits = 2 * torch.randn(50, 3000, generator=torch.Generator().manual_seed(0))
-    expected = logits / 0.7
-    warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
-    for name, value in settings.items():
-        expected = warpers[name](value)(None, expected)
-    actual = probabilities(logits, SamplingParams(temperature=0.7, **settings))
-    torch.testing.assert_close(actual, expected.softmax(-1))
-
-
-def test_shared_noise_is_splitmix64():
-    def mix(x):
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            x = (x ^ (x >> shift)) * factor % 2**64
-        return x ^ (x >> 31)
-
-    golden, key, position, ids = 0x9E3779B97F4A7C15, 2**63 - 5, 77, [0, 1, 151_000]
-    bits = [mix((mix((key + position * golden) % 2**64) + i * golden) % 2**64) for i in ids]
-    noise = shared_noise([key], [position], torch.tensor(ids))
-    assert noise[0].tolist() == [(value % 2**23 + 0.5) / 2**23 for value in bits]
 
 
 @pytest.mark.parametrize("wrong", [(), (2, 7, 8, 15)])

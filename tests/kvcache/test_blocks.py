@@ -40,7 +40,7 @@ class Accounting(RuleBasedStateMachine):
             assert self.pool.owners[block] == 1, "a shared block is written to"
             self.slots[block, position % SIZE] = (self.salts[index], sequence[: position + 1])
         table.computed = len(sequence)
-        table.publish(committed)
+        table.publish(sequence, len(committed))
         table.rollback(len(committed))
 
     @rule(index=which, length=st.integers(0, 12))
@@ -86,6 +86,6 @@ def test_sequences_that_grow_in_turn_stay_contiguous_once_the_cache_is_full():
         assert all(len(slot_runs(table.blocks, 388, 16)) <= 2 for table in tables)
         for index, table in enumerate(tables):
             table.computed = 388
-            table.publish([generation * 4 + index] * 388)
+            table.publish([generation * 4 + index] * 388, 388)
             table.rollback(0)
     assert len(pool._cached) > 800

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minispec import Draft
 from minispec.config import DrafterConfig
 from minispec.net import messages
-from minispec.net.messages import Goodbye, Guess, Hello, Replies, Reply, Settings, Update, Updates
+from minispec.net.messages import Goodbye, Hello, Replies, Reply, Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
 from tests.support.engines import make_engine
 
@@ -17,7 +18,7 @@ EXAMPLES = [
     Hello("abc", 100, 2048, 3),
     Goodbye("no"),
     Updates([Update(1, 2, 0, [5, 6], 7, Settings(2, 0.5, logit_bias={3: 1.0}, noise_key=9))], [4]),
-    Replies([Reply(1, 2, "drafts", 2, [Guess(5, [5, 6], [0.75, 0.25])])], 0.02),
+    Replies([Reply(1, 2, "drafts", 2, [Draft(5, [5, 6], [0.75, 0.25])])], 0.02),
 ]
 KEYS = ["type", "updates", "replies", "hello", "session", "round", "keep", "guesses", "release"]
 values = st.recursive(
@@ -46,7 +47,7 @@ def test_round_trip(message):
 def test_version_1_as_another_implementation_would_write_it():
     reply = {"session": 1, "round": 2, "start": 2, "guesses": [[5], [6, [6], [1]]], "later": 0}
     data = msgspec.msgpack.encode([1, "me", {"type": "replies", "replies": [reply]}])
-    guesses = [Guess(5), Guess(6, [6], [1.0])]
+    guesses = [Draft(5), Draft(6, [6], [1.0])]
     assert messages.decode(data) == ("me", Replies([Reply(1, 2, "drafts", 2, guesses)]))
     with pytest.raises(messages.VersionError, match="version 2"):
         messages.decode(msgspec.msgpack.encode([2, "me", "anything"]))

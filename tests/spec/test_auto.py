@@ -7,12 +7,13 @@ import random
 import numpy as np
 import pytest
 
+from minispec import Draft
 from minispec.config import DrafterConfig
 from minispec.curves import curve
-from minispec.engine.request import Draft, Request
-from minispec.engine.sampling import Sampler
-from minispec.net.messages import Guess, Reply
-from minispec.spec.auto import Offer, Schedule
+from minispec.engine.request import Request
+from minispec.engine.sampling.sampler import Sampler
+from minispec.net.messages import Reply
+from minispec.spec.auto import AutoPlan, Offer
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
 from minispec.spec.plan import Measurements
@@ -25,10 +26,10 @@ STEPPED = curve({1: 0.1, 5: 0.11, 6: 0.16, 10: 0.17, 64: 1.0})  # like a CPU's
 FLAT = curve({1: 0.1, 1024: 0.12})  # like a GPU's
 
 
-def schedule(batch, speedup=2.0, step_s=0.01):
+def make_plan(batch, speedup=2.0, step_s=0.01):
     fields = {"acceptance": 0.8, "step_s": step_s, "speedup": speedup}
     measured = Measurements(0.1, 0, 3, 0, 4, batch, pass_s=np.vectorize(STEPPED), **fields)
-    return Schedule("auto", 4, measured=measured)
+    return AutoPlan("auto", 4, measured=measured)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -43,13 +44,13 @@ def test_the_lengths_are_the_best_of_all(seed):
         return tokens - 2.0 * 3 / STEPPED(3) * STEPPED(3 + sum(lengths))
 
     best = max(itertools.product(*(range(len(c) + 1) for c in chances)), key=worth)
-    assert schedule(3).lengths([Offer(c, 0, True) for c in chances]) == list(best)
+    assert make_plan(3).lengths([Offer(c, 0, True) for c in chances]) == list(best)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_whether_a_sampled_draft_is_verified_does_not_depend_on_later_ones(seed):
     rng = random.Random(seed)
-    plan, others = schedule(2), [Offer([0.9, 0.6], 2, True)]
+    plan, others = make_plan(2), [Offer([0.9, 0.6], 2, True)]
     first, cut = [rng.random() ** 0.3 for _ in range(4)], rng.randint(1, 3)
     seen = set()
     for later in (0.0, 0.5, 1.0):
@@ -61,10 +62,10 @@ def test_whether_a_sampled_draft_is_verified_does_not_depend_on_later_ones(seed)
 
 def test_a_wait_must_pay():
     nothing, doomed = Offer([], 4, True), Offer([0.05], 3, True)
-    assert schedule(1).patience([nothing], 0.01) > 0.01
-    assert not schedule(1).patience([nothing], 0.2), "a slow link"
-    assert not schedule(1).patience([doomed], 0.01), "what follows a doomed draft is doomed too"
-    assert not schedule(1).patience([Offer([], 0, True)], 0.0), "nothing is coming"
+    assert make_plan(1).patience([nothing], 0.01) > 0.01
+    assert not make_plan(1).patience([nothing], 0.2), "a slow link"
+    assert not make_plan(1).patience([doomed], 0.01), "what follows a doomed draft is doomed too"
+    assert not make_plan(1).patience([Offer([], 0, True)], 0.0), "nothing is coming"
 
 
 def test_the_cost_curve_finds_a_step_through_noise_drift_and_hiccups():
@@ -82,9 +83,9 @@ def test_calibration_learns_that_a_drafter_is_overconfident():
     truth = {0.95: 0.5, 0.35: 0.1}
     for _ in range(300):
         for confidence, chance in list(truth.items()) * 4:
-            calibration.record([Draft(0, confidence=confidence)], 1, rng.random() < chance, True)
+            calibration.record([([Draft(0, confidence=confidence)], 1, rng.random() < chance)])
         calibration.fade()
-    found = {c: calibration.chance(Draft(0, confidence=c), True) for c in truth}
+    found = {c: calibration.chances([Draft(0, confidence=c)])[0] for c in truth}
     assert found == pytest.approx(truth, abs=0.07)
     assert calibration.acceptance == pytest.approx(0.3, abs=0.05)
 
@@ -117,8 +118,7 @@ def test_branches_spare_waits_and_auto_beats_hybrid(models):
     hybrid, chain, tree = (speedup(world, count=400) for world in worlds)
     assert tree > 1.05 * chain and chain > hybrid > 1.3
     _, without, with_branches = (
-        world.proposer.roster.counts["rollbacks"] / world.proposer.roster.counts["requests"]
-        for world in worlds
+        world.proposer.counts["rollbacks"] / world.proposer.counts["requests"] for world in worlds
     )
     assert with_branches < 0.7 * without
 
@@ -154,7 +154,7 @@ def test_a_wedged_drafter_trips_the_breaker_though_nobody_waits_for_it(models):
     world = make_world(*models[:2])
     speedup(world, count=20)
     world.nodes[0].drafter.replies = dict
-    assert speedup(world) > 0.97 and world.proposer.roster.counts["breaker_trips"]
+    assert speedup(world) > 0.97 and world.proposer.counts["breaker_trips"]
 
 
 def test_branches_give_way_to_the_drafters_own_users(models):
@@ -206,6 +206,6 @@ def test_sampled_drafts_at_hand_are_never_replaced():
     for tokens, expected in [([7], [7]), ([], [7]), ([8, 9], [7]), ([7, 9], [7, 9])]:
         update = mirror.update(4, verifying=0)
         assert not mirror.take(
-            Reply(0, update.round, "drafts", 1, [Guess(t, *q) for t in tokens]), 10
+            Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]), 10
         )
         assert [draft.token for draft in mirror.drafts] == expected

@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
+from minispec import Draft
 from minispec.config import DrafterConfig
 from minispec.net import messages
-from minispec.net.messages import Guess, Replies, Reply, Updates
+from minispec.net.messages import Replies, Reply, Updates
 from minispec.spec.target.mirror import well_formed
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import VOCAB, make_model, reference_greedy, save_model, save_tokenizer
@@ -75,8 +76,8 @@ def test_a_late_guess_from_before_a_repair_is_no_second_rollback(target):
     wrong_flags, propose = [], world.proposer.propose
 
     def spy(requests):
-        placed = world.proposer.roster.placed.values()
-        wrong_flags.extend(mirror.rollback for _, mirror in placed if mirror.drafts)
+        placed = world.proposer.mirrors.values()
+        wrong_flags.extend(mirror.rollback for mirror in placed if mirror.drafts)
         propose(requests)
 
     world.proposer.propose = spy
@@ -98,7 +99,7 @@ def test_a_frozen_drafter_costs_three_waits_and_is_used_again_after(target, draf
     node.frozen_until = world.now + 30
     result, seconds = timed(world, 200)
     assert seconds == pytest.approx(20 + 3 * 0.4, abs=0.05)
-    assert world.proposer.roster.counts["breaker_trips"] == 1
+    assert world.proposer.counts["breaker_trips"] == 1
     world.idle(12)
     assert timed(world)[0].speculation.accepted > 15
 
@@ -118,7 +119,7 @@ def test_a_drafter_that_is_reading_a_long_prompt_has_not_failed(target):
     world = World(target)
     world.add_drafter(target, step_s=0.02, max_num_batched_tokens=4)
     result, _ = timed(world, 80, random_prompts([400])[0])
-    assert not world.proposer.roster.counts["timeouts"]
+    assert not world.proposer.counts["timeouts"]
     assert 10 < result.speculation.accepted < 55
 
 
@@ -216,7 +217,7 @@ def test_context_compression(target, drafter, ratio, step_s, kept):
     world.engine.add_request("long", prompt, greedy(20))
     world.engine.step()
     [session] = node.drafter.sessions.values()
-    assert session.request.tokens == prompt[: kept // 2] + prompt[-kept // 2 :]
+    assert session.tokens[: session.settled] == prompt[: kept // 2] + prompt[-kept // 2 :]
 
 
 def test_a_request_longer_than_the_drafters_context_still_gets_drafts(target):
@@ -272,26 +273,26 @@ def test_a_rounds_messages_do_not_grow_with_the_context(target):
 @pytest.mark.parametrize(
     "guess",
     [
-        Guess(VOCAB),
-        Guess(5, [5, VOCAB], [0.5, 0.5]),
-        Guess(5, [5, 6], [0.5, 0.4]),
-        Guess(5, [5, 6], [0.0, 1.0]),
-        Guess(5, [6], [1.0]),
-        Guess(5, [5, 5], [0.5, 0.5]),
-        Guess(5, [5, 6], [1.0]),
-        Guess(5, [5, 6], [float("nan"), 1.0]),
-        Guess(-1),
+        Draft(VOCAB),
+        Draft(5, [5, VOCAB], [0.5, 0.5]),
+        Draft(5, [5, 6], [0.5, 0.4]),
+        Draft(5, [5, 6], [0.0, 1.0]),
+        Draft(5, [6], [1.0]),
+        Draft(5, [5, 5], [0.5, 0.5]),
+        Draft(5, [5, 6], [1.0]),
+        Draft(5, [5, 6], [float("nan"), 1.0]),
+        Draft(-1),
     ],
     ids=str,
 )
 def test_a_bad_guess_is_dropped_and_counted(target, guess):
-    assert well_formed([Guess(5), Guess(5, [6, 5], [0.25, 0.75])], VOCAB)
+    assert well_formed([Draft(5), Draft(5, [6, 5], [0.25, 0.75])], VOCAB)
     world = World(target)
     node = world.add_drafter(target)
     node.frozen_until = 1e9
     result = world.engine.add_request("a", PROMPT, greedy(4))
     world.engine.step()
-    first = Guess(result.outputs[0].token_ids[0])
+    first = Draft(result.outputs[0].token_ids[0])
     reply = Replies([Reply(0, 1, "drafts", len(PROMPT), [first, guess])])
     node.wire.send(TARGET, messages.encode(node.service.link.id, reply))
     generate(world.engine, [], [])

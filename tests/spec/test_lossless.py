@@ -1,18 +1,20 @@
 """No policy changes the output: not its tokens, and not its distribution."""
 
 import functools
+import itertools
+from dataclasses import dataclass
 
 import pytest
 import torch
 from scipy import stats
 
-from minispec import SamplingParams
+from minispec import Draft, Plan, Proposer, SamplingParams
 from minispec.config import DrafterConfig
-from minispec.engine import verify
-from minispec.engine.sampling import draw, fresh_noise
+from minispec.engine.sampling import picks
 from minispec.spec import auto
 from minispec.spec.calibration import Calibration
 from minispec.spec.policy import POLICIES
+from minispec.spec.target.mirror import Mirror
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import reference, reference_greedy, save_model
 from tests.support.world import World
@@ -85,7 +87,8 @@ def fit(pair, engine, seed=None):
 
     Under it, a token's place in the cumulative distribution that `transformers` gives for its
     prefix is uniform, however the tokens are ordered. They are ordered by p/q, where a faulty
-    acceptance rule shows most, and by the drafter's confidence after them, where a look ahead does.
+    acceptance rule shows most; by q, where favouring a tree's drafts does; and by the drafter's
+    confidence after them, where a look ahead does.
     """
     params = SamplingParams(n=200, max_tokens=20, temperature=1.2, ignore_eos=True, seed=seed)
     outputs = torch.tensor(token_ids(generate(engine, [[3, 4]], params)))
@@ -96,9 +99,9 @@ def fit(pair, engine, seed=None):
     own = functools.partial(torch.gather, dim=-1, index=outputs[..., None])
     jitter = torch.rand(outputs.shape, generator=torch.Generator().manual_seed(0))
     places = [
-        (p * (key < own(key))).sum(-1) + jitter * own(p)[..., 0] for key in (p / q, confidence)
+        (p * (key < own(key))).sum(-1) + jitter * own(p)[..., 0] for key in (p / q, q, confidence)
     ]
-    return 2 * min(stats.kstest(place.flatten(), "uniform").pvalue for place in places)
+    return 3 * min(stats.kstest(place.flatten(), "uniform").pvalue for place in places)
 
 
 @pytest.fixture
@@ -108,7 +111,9 @@ def sampling(pair, monkeypatch):
     Its batches are small enough for branches, and its tokens dear enough to cut drafts.
     """
     monkeypatch.setattr(auto, "LEAST_SPEEDUP", 0)
-    monkeypatch.setattr(Calibration, "chance", lambda _, draft, exact: 0.5 + draft.confidence / 2)
+    monkeypatch.setattr(
+        Calibration, "chances", lambda _, drafts: [0.5 + d.confidence / 2 for d in drafts]
+    )
 
     def engine(method):
         if method.endswith("auto"):
@@ -126,7 +131,7 @@ def test_sampled_tokens_follow_the_targets_distribution(pair, sampling, method):
 
     def counting(requests):
         if continues:  # drafts that were made during the last verification
-            reused.extend(m for _, m in proposer.roster.placed.values() if m.drafts and m.round > 1)
+            reused.extend(m for m in proposer.mirrors.values() if m.drafts and m.round > 1)
         propose(requests)
 
     proposer.propose = counting
@@ -137,35 +142,118 @@ def test_sampled_tokens_follow_the_targets_distribution(pair, sampling, method):
 
 @pytest.mark.parametrize("seed", [None, 5])
 def test_plain_sampling_follows_the_targets_distribution(pair, seed):
-    engine = make_engine(pair[0], num_kv_blocks=4096)
-    engine.generator.manual_seed(0)
+    engine = make_engine(pair[0], num_kv_blocks=4096, seed=0)
     assert fit(pair, engine, seed) > THRESHOLD
 
 
-def accept_everything(p, drafts, generator):
-    fresh = draw(p, fresh_noise(p, generator)).tolist()
-    return torch.tensor([d.token if d.q_ids else t for d, t in zip(drafts, fresh, strict=True)])
+def accept_everything(p, ids, seeds, drawn, vocab_size):
+    return torch.where(drawn.bars.isfinite(), drawn.tokens, picks.draw(p, ids, seeds)[1])
 
 
-def forget_the_residual(p, drafts, generator, right=verify.rejection_sample):
-    picks = right(p, drafts, generator)
-    accepted = picks == torch.tensor([d.token if d.q_ids else -1 for d in drafts])
-    return torch.where(accepted, picks, draw(p, fresh_noise(p, generator)))
+def forget_the_residual(p, ids, seeds, drawn, vocab_size, right=picks.rejection_sample):
+    no_q = drawn._replace(q_probs=0 * drawn.q_probs)
+    return right(p, ids, seeds, no_q, vocab_size)
 
 
 @pytest.mark.parametrize("rule", [accept_everything, forget_the_residual])
 def test_the_distribution_test_catches_a_broken_rule(pair, rule, monkeypatch):
-    monkeypatch.setattr(verify, "rejection_sample", rule)
+    monkeypatch.setattr(picks, "rejection_sample", rule)
     assert fit(pair, speculating("hybrid", *pair, num_kv_blocks=4096)) < THRESHOLD / 100
 
 
-def test_the_distribution_test_catches_a_length_that_looks_ahead(pair, sampling, monkeypatch):
-    def peek(self, offer):
-        """Verify a draft only if the one after it is surer than usual."""
-        pairs = enumerate(offer.chances[1:])
-        return next(
-            (i for i, chance in pairs if chance < self.measured.acceptance), len(offer.chances)
-        )
+@dataclass(frozen=True)
+class Peeking(Plan):
+    """Verifies a draft only if the one after it is as sure as usual."""
 
-    monkeypatch.setattr(auto.Schedule, "_without_looking_ahead", peek)
-    assert fit(pair, sampling("auto")) < THRESHOLD / 100
+    usual: float = 0.0
+
+    def lengths(self, offers):
+        return [
+            next(
+                (i for i, chance in enumerate(o.chances[1:]) if chance < self.usual), len(o.chances)
+            )
+            for o in offers
+        ]
+
+
+class Peeker:
+    def __init__(self, rejection_sampling):
+        self.rejection_sampling = rejection_sampling
+
+    def plan(self, measured):
+        return Peeking("peeking", 4, True, True, usual=measured.acceptance)
+
+
+def peeking(pair, rejection_sampling):
+    world = World(pair[0], speculative={"policy": Peeker(rejection_sampling)}, num_kv_blocks=4096)
+    world.add_drafter(pair[1], num_kv_blocks=4096)
+    return world.engine
+
+
+@pytest.mark.parametrize("rejection_sampling", [False, True])
+def test_no_plan_can_skew_the_output_by_looking_ahead(pair, sampling, rejection_sampling):
+    engine = peeking(pair, rejection_sampling)
+    assert fit(pair, engine) > THRESHOLD and engine.stats.speculation.accepted > 200
+
+
+def test_the_distribution_test_catches_a_length_that_looks_ahead(pair, sampling, monkeypatch):
+    def unveiled(self, limit, calibration, on_demand, offer=Mirror.offer):
+        veiled = offer(self, limit, calibration, on_demand)
+        return veiled._replace(chances=calibration.chances(self.drafts[: len(veiled.chances)]))
+
+    monkeypatch.setattr(Mirror, "offer", unveiled)
+    assert fit(pair, peeking(pair, rejection_sampling=True)) < THRESHOLD / 100
+
+
+class TopTwo(Proposer):
+    """A tree of a model's two likeliest tokens, and their two each. Every draft carries its q."""
+
+    def __init__(self, folder):
+        self.model = reference(folder)
+
+    @torch.inference_mode()
+    def propose(self, requests):
+        for _, group in itertools.groupby(sorted(requests, key=length), length):
+            group = list(group)
+            sequences = torch.tensor([request.tokens for request in group])
+            tokens, q = self.best(sequences)
+            below = [self.best(torch.cat([sequences, tokens[:, i, None]], 1)) for i in range(2)]
+            for row, request in enumerate(group):
+                request.proposal = [
+                    Draft(token, range(20), shares[row].tolist(), parent=parent)
+                    for parent, (best, shares) in enumerate([(tokens, q), *below], -1)
+                    for token in best[row].tolist()
+                ]
+
+    def best(self, sequences):
+        q = (self.model(sequences).logits[:, -1] / 1.2).softmax(-1)
+        return q.topk(2).indices, q
+
+
+def length(request):
+    return len(request.tokens)
+
+
+def with_trees(pair):
+    room = {"num_kv_blocks": 4096, "max_num_batched_tokens": 2048, "max_num_seqs": 512}
+    return make_engine(pair[0], TopTwo(pair[1]), seed=0, **room)
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_trees_follow_the_targets_distribution(pair, seed):
+    engine = with_trees(pair)
+    assert fit(pair, engine, seed) > THRESHOLD
+    assert engine.stats.accepted_at[1] > 200
+
+
+def test_the_distribution_test_catches_siblings_that_are_judged_by_p_over_q(pair, monkeypatch):
+    def first_children(work):
+        firsts = itertools.accumulate((item.num_picks for item in work), initial=0)
+        return {
+            first + 1 + parent: draft
+            for item, first in zip(work, firsts, strict=False)
+            for draft, parent in zip(item.request.proposal[::2], (-1, 0, 1), strict=False)
+        }
+
+    monkeypatch.setattr(picks, "drawn_drafts", first_children)
+    assert fit(pair, with_trees(pair)) < THRESHOLD / 100

@@ -7,8 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minispec.config import DrafterConfig
-from minispec.engine.device.attention import InPlaceAttention
-from minispec.engine.device.gpu_attention import GatherAttention
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.compress import choose_window
 from minispec.spec.drafter.drafter import Drafter
@@ -32,7 +30,7 @@ class Client:
 
     def hear(self):
         self.steps = 0
-        while self.drafter.step() or self.drafter.branch():
+        while self.drafter.step():
             self.steps += 1
         [reply] = self.drafter.replies()[self.target]
         self.status = reply.status
@@ -45,7 +43,7 @@ class Client:
 
     @property
     def request(self):
-        return self.drafter.sessions[self.target, self.session].request
+        return self.drafter.sessions[self.target, self.session]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +81,7 @@ def test_reconciliation(engine, drafter, script, limit):
         guesses = client.hear()
         head, skipped = client.drafter.sessions["t", 0].window
         context = committed[:head] + committed[head + skipped :]
-        assert client.request.tokens == context and client.request.length <= limit
+        assert client.request.tokens == context + guesses and client.request.length <= limit
         assert len(guesses) >= min(ahead, limit // 4)
         expected = reference_logits(drafter, context + guesses)[len(context) - 1 : -1].argmax(-1)
         assert guesses == expected.tolist()
@@ -94,11 +92,8 @@ def test_reconciliation(engine, drafter, script, limit):
     assert engine.pool.usage == 0 and not client.drafter.sessions
 
 
-@pytest.mark.parametrize("backend", [InPlaceAttention, GatherAttention])
-def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(drafter, backend):
+def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(drafter):
     engine, rng = make_engine(drafter), random.Random(0)
-    model = engine.runner.model
-    engine.runner.attention = backend(model.cache_shape, 256, 4, model.kernels)
     client, committed = Client(Drafter(engine, DrafterConfig())), list(PROMPT)
     client.tell(0, committed, 6, verifying=2)
     trunk = client.hear()
@@ -112,7 +107,7 @@ def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(dr
         way, at = rng.choice([(trunk, 2), *zip(client.ways, client.turns, strict=True)])
         client.tell(len(committed), way[: at + 1], 6, verifying=2)
         committed += way[: at + 1]
-        assert client.request.drafts == way[at + 1 :]
+        assert client.request.tokens == committed + way[at + 1 :]
         trunk = client.hear()
     client.drafter.apply("t", Updates(release=[0]), VOCAB)
     assert engine.pool.usage == 0
@@ -120,11 +115,11 @@ def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(dr
 
 def test_a_tree_that_loses_its_kv_stops_growing(client):
     client.tell(0, PROMPT, 8, verifying=1)
-    while client.drafter.step():
+    while client.drafter.step(branches=False):
         pass
-    assert client.drafter.branch() and client.drafter.busy
+    assert client.drafter.step() and client.drafter.busy
     client.drafter.scheduler.remove(client.request)
-    assert not client.drafter.branch() and not client.drafter.busy
+    assert not client.drafter.step() and not client.drafter.busy
 
 
 def test_right_guesses_are_kept_and_wrong_ones_lose_their_kv(client):

@@ -2,12 +2,11 @@
 
 import random
 
-from minispec import SamplingParams
+from minispec import Draft, SamplingParams
 from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
-from minispec.engine.request import Draft
 from tests.support.models import VOCAB
 
 EXACT = {"dtype": "float32", "device": "cpu", "threads": 1, "num_kv_blocks": 256, "block_size": 4}
@@ -65,3 +64,29 @@ class Oracle(Proposer):
         for request in requests:
             ahead = self.sequence[len(request.tokens) :][: self.count]
             request.proposal = [Draft(token) for token in ahead]
+
+
+class TreeOracle(Proposer):
+    """Hides a part of each known sequence among wrong drafts, in a random tree or a chain."""
+
+    def __init__(self, sequences, seed=0):
+        self.sequences = sequences
+        self.rng = random.Random(seed)
+
+    def propose(self, requests):
+        for request in requests:
+            known = len(request.tokens)
+            rests = [s[known:] for s in self.sequences if s[:known] == request.tokens]
+            right = rests[0][: self.rng.randint(0, 5)] if rests else []
+            request.proposal = self.tree(right) if self.rng.random() < 0.8 else [*map(Draft, right)]
+
+    def tree(self, right):
+        proposal, tip = [], -1
+        for token in [*right, None]:
+            for _ in range(self.rng.randint(0, 3)):
+                parent = self.rng.randrange(-1, len(proposal))
+                proposal.append(Draft(self.rng.randrange(VOCAB), parent=parent))
+            if token is not None:
+                proposal.append(Draft(token, parent=tip))
+                tip = len(proposal) - 1
+        return proposal

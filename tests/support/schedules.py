@@ -131,14 +131,14 @@ class Schedules:
             assert output.token_ids == expected[: len(output.token_ids) if cut else None]
             assert result.finished or cut
             seen["requests"] += 1
-        assert world.engine.pool.usage == 0 and not world.proposer.roster.placed
+        assert world.engine.pool.usage == 0 and not world.proposer.mirrors
         for node in world.nodes:
             assert node.engine.pool.usage == 0 and not node.drafter.sessions
             seen["branch guesses"] += node.drafter.counts["branch_guesses"]
             seen["drafter preemptions"] += node.drafter.scheduler.preemptions
         seen["preemptions"] += world.engine.scheduler.preemptions
         seen["accepted"] += world.engine.stats.speculation.accepted
-        return seen + world.proposer.roster.counts + world.proposer.link.counts
+        return seen + world.proposer.counts + world.proposer.link.counts
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from minispec.config import DrafterConfig, SpeculativeConfig
 from minispec.spec.drafter.service import DraftService
+from minispec.spec.drafter.session import Session
 from minispec.spec.target.local import LocalProposer
 from minispec.spec.target.remote import RemoteProposer
 from tests.support.engines import make_engine
@@ -79,7 +80,9 @@ class Node:
         self.world, self.step_s = world, step_s
         self.busy_until = self.frozen_until = self.idle_until = world.now
         self.steps = []  # (for sessions?, tokens)
-        self.engine = make_engine(model, clock=self.clock, **options)
+        self.engine = make_engine(
+            model, clock=self.clock, seed=world.rng.randrange(2**32), **options
+        )
         compute, forward = self.engine.compute, self.engine.runner.forward
 
         def timed(batch):
@@ -87,7 +90,9 @@ class Node:
             return forward(batch)
 
         def logged(work, counts):
-            self.steps.append((work[0].request.drafting, sum(w.end - w.start for w in work)))
+            if not work[0].tree:
+                for_sessions = isinstance(work[0].request, Session)
+                self.steps.append((for_sessions, sum(len(item.tokens) for item in work)))
             return compute(work, counts)
 
         self.engine.compute, self.engine.runner.forward = logged, timed
@@ -96,7 +101,6 @@ class Node:
         self.service = DraftService(self.engine, config, self.wire)
         self.service.link.id = name
         self.drafter = self.service.drafter
-        self.drafter.generator.manual_seed(world.rng.randrange(2**32))
 
     def clock(self):
         return max(self.world.now, self.busy_until)
@@ -128,8 +132,8 @@ class World:
         self.wire = Wire(self, TARGET, lambda: self.now)
         config = SpeculativeConfig(listen="ipc://simulated", **{"policy": "hybrid", **speculative})
         self.proposer = RemoteProposer(config, self.wire, threaded=False)
-        self.engine = make_engine(model, self.proposer, clock=lambda: self.now, **options)
-        self.engine.generator.manual_seed(self.rng.randrange(2**32))
+        seed = self.rng.randrange(2**32)
+        self.engine = make_engine(model, self.proposer, lambda: self.now, seed=seed, **options)
         self.proposer.link.id = f"target-{next(self.order)}"
         forward = self.engine.runner.forward
 
@@ -146,11 +150,10 @@ class World:
         return node
 
     def draft_in_process(self, model, step_s=0.01, policy="auto", **options):
-        engine = make_engine(model, **options)
+        engine = make_engine(model, seed=self.rng.randrange(2**32), **options)
         forward = engine.runner.forward
         engine.runner.forward = lambda batch: self.advance(step_s) or forward(batch)
         self.proposer = LocalProposer(SpeculativeConfig(model=model, policy=policy), engine)
-        self.proposer.drafter.generator.manual_seed(self.rng.randrange(2**32))
         self.engine.use(self.proposer)
         self.sleep = self.advance  # there is no link to keep going
 

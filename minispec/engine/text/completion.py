@@ -1,9 +1,17 @@
-"""Builds one choice of a request's output, token by token, and decides when it ends."""
+"""One choice of a request's output: when it ends, and its text.
+
+Committing tokens is all that the next pass needs. Their text can be written later.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
 
 from minispec.engine.request import Request
+from minispec.engine.text import logprobs
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.outputs import CompletionOutput, Logprobs, RequestOutput
+from minispec.outputs import CompletionOutput, RequestOutput
 
 
 class Completion:
@@ -18,25 +26,60 @@ class Completion:
         self.request = request
         self.result = result
         self.output: CompletionOutput = result.outputs[index]
-        self.arrived_s = self.last_token_s = now_s
-        self._text = Detokenizer(tokenizer, request.tokens, request.sampler.params)
+        self.finish_reason: str | None = None  # the output shows it once all is written
+        self.arrived_s = now_s
+        self.last_token_s: float | None = None
+        self._params = request.sampler.params
+        self._tokenizer = tokenizer
+        self._text = Detokenizer(tokenizer, request.tokens, self._params)
+        self._pieces: list[str] = []  # of unwritten tokens, if stop strings needed them early
+        self._summaries: list[np.ndarray] = []  # of unwritten tokens' logprobs
 
-    def add(self, token: int, logprobs: Logprobs | None) -> str | None:
-        """Commit a token. If it is the last, return the finish reason."""
-        request, output, params = self.request, self.output, self.request.sampler.params
-        request.tokens.append(token)
-        reason, piece = None, ""
-        if token in request.sampler.end_tokens:
-            reason = "stop"
-            output.stop_reason = token if token in (params.stop_token_ids or ()) else None
-        else:
-            piece = self._text.add(token, may_stop=len(output.token_ids) >= params.min_tokens)
-            if self._text.stop_string:
-                reason, output.stop_reason = "stop", self._text.stop_string
-            elif len(request.tokens) >= request.max_len:
-                reason = "length"
-        if output.logprobs is not None and logprobs is not None:
-            output.logprobs.append(logprobs)
-        output.pieces.append(piece + self._text.flush() if reason else piece)
-        output.token_ids.append(token)
-        return reason
+    def commit(self, tokens: Sequence[int], summary: np.ndarray | None = None) -> None:
+        """Append tokens, one by one, until one of them ends the output."""
+        request, params = self.request, self._params
+        if len(request.tokens) == request.max_len:  # the prompt was only scored
+            self.finish_reason = "length"
+            return
+        if summary is not None:
+            self._summaries.append(summary)
+        for token in tokens:
+            request.tokens.append(token)
+            if token in request.sampler.end_tokens:
+                self._stop(token if token in (params.stop_token_ids or ()) else None)
+            elif params.stop and self._reaches_stop_string(token):
+                self._stop(self._text.stop_string)
+            elif len(request.tokens) == request.max_len:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                return
+
+    def add_prompt_scores(self, summary: np.ndarray) -> None:
+        scores, request = self.result.prompt_logprobs, self.request
+        assert scores is not None
+        scores += logprobs.unpack(summary, self._params.prompt_logprobs or 0, self._tokenizer)
+        request.scored = len(scores) if len(scores) < len(request.tokens) else None
+
+    def write(self) -> None:
+        """Bring the output up to the committed tokens, in the order that `outputs` promises."""
+        output, sampler = self.output, self.request.sampler
+        tokens = self.request.tokens[sampler.prompt_len + len(output.token_ids) :]
+        pieces, self._pieces = self._pieces, []
+        for token in tokens[len(pieces) :]:
+            pieces.append("" if token in sampler.end_tokens else self._text.add(token))
+        if pieces and self.finish_reason in ("stop", "length"):
+            pieces[-1] += self._text.flush()
+        if self._summaries and output.logprobs is not None:
+            summary, self._summaries = np.concatenate(self._summaries)[: len(tokens)], []
+            output.logprobs += logprobs.unpack(summary, self._params.logprobs or 0, self._tokenizer)
+        output.pieces += pieces
+        output.token_ids += tokens
+        output.finish_reason = self.finish_reason
+
+    def _stop(self, reason: str | int | None) -> None:
+        self.finish_reason, self.output.stop_reason = "stop", reason
+
+    def _reaches_stop_string(self, token: int) -> bool:
+        written = len(self.request.tokens) - self.request.sampler.prompt_len
+        self._pieces.append(self._text.add(token, may_stop=written > self._params.min_tokens))
+        return self._text.stop_string is not None

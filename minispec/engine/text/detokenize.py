@@ -32,7 +32,9 @@ class Detokenizer:
         if new is None:
             return ""
         self._undecoded.clear()
-        text, stops = self._held + new, self._params.stop or ()
+        if not (stops := self._params.stop):
+            return str(new)
+        text = self._held + new
         found = [
             (start + len(stop), start, stop)
             for stop in stops
@@ -42,7 +44,7 @@ class Detokenizer:
             end, start, self.stop_string = min(found)
             self._held = ""
             return text[: end if self._params.include_stop_str_in_output else start]
-        safe = min((_partial_match(text, stop) for stop in stops), default=len(text))
+        safe = min(_partial_match(text, stop) for stop in stops)
         self._held = text[safe:]
         return text[:safe]
 

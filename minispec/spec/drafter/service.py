@@ -10,7 +10,7 @@ from minispec.spec.drafter.drafter import Drafter
 
 # A step is never interrupted, so while a target may ask for drafts, prompts are read in chunks
 # that take about as long as a few draft steps.
-CHUNK_TOKENS = {"cpu": 16, "cuda": 1024}
+CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 16, 1024
 SPARE_STEPS = 3  # after this many speculative steps, a waiting user goes before any branch
 SWEEP_S = 0.25
 
@@ -33,16 +33,13 @@ class DraftService:
         """Take in updates, and run one pass if there is work. Returns the users' new results."""
         engine, drafter = self.engine, self.drafter
         self._receive()
-        live = any(not drafter.is_reading(session) for session in drafter.sessions.values())
-        chunk = CHUNK_TOKENS[engine.runner.device.type]
+        live = any(not session.reading for session in drafter.sessions.values())
+        chunk = GPU_CHUNK_TOKENS if engine.runner.asynchronous else CPU_CHUNK_TOKENS
         users_waiting = engine.has_unfinished_requests()
         users_turn = users_waiting and self._streak >= self.config.fairness_interval
         started_s = engine.clock()
         may_branch = not users_waiting or self._streak < SPARE_STEPS
-        if not users_turn and (
-            drafter.step(chunk if live or users_waiting else None)
-            or (may_branch and drafter.branch())
-        ):
+        if not users_turn and drafter.step(chunk if live or users_waiting else None, may_branch):
             self._streak += 1
             self._reply(engine.clock() - started_s)
             return []
@@ -72,7 +69,12 @@ class DraftService:
         for peer, message, _ in self.link.receive():
             assert isinstance(message, Updates)
             if self.link.knows(peer):
-                self.drafter.apply(peer.id, message, peer.hello.vocab_size)
+                self.drafter.apply(peer.id, message, peer.hello.vocab_size, peer.hello.increments)
+        if (
+            sum([len(session.tokens) for session in self.drafter.scheduler.waiting])
+            > GPU_CHUNK_TOKENS
+        ):
+            self._reply(0.0)  # so that no target waits for the long step that reads them
         if (now := self.engine.clock()) - self._swept_s >= SWEEP_S:
             self._swept_s = now
             for key, session in list(self.drafter.sessions.items()):

@@ -1,121 +1,158 @@
 """The drafter's state for one of a target's requests, and its reconciliation with the target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from minispec.engine.request import Draft, Request
-from minispec.engine.sampling import Sampler
+from minispec.drafts import Draft
+from minispec.engine.request import Request
+from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.table import BlockTable
-from minispec.net.messages import MAX_BRANCHES, Branch, Guess, Reply, Settings, Status, Update
+from minispec.net.messages import Reply, Settings, Status, Update
 from minispec.params import SamplingParams
-from minispec.spec.drafter.branches import Tree
+from minispec.spec.drafter.branches import Branches
 from minispec.spec.drafter.compress import Window, choose_window
 
+READING_TOKENS = 64  # with more than this left to read, a session tells its target not to wait
 
-class Session:
-    """Its request holds the committed tokens, less any gap, and the guesses as its proposal."""
+Key = tuple[str, int]  # a target's id, and its number for the session
+
+
+class Session(Request):
+    """To the engine, a request that decodes plainly and now and then takes tokens back.
+
+    Its `tokens` are the target's committed ones, less any gap, and then those of its `guesses`.
+    """
 
     def __init__(
         self,
-        number: int,
+        key: Key,
         settings: Settings,
         table: BlockTable,
         vocab_size: int,
         limit: int,
         keep_ratio: float,
     ) -> None:
-        self.number = number
+        super().__init__([], limit, _sampler(settings, vocab_size), table)
+        self.key = key
         self.vocab_size = vocab_size  # the ids that both models have
+        self.committed: list[int] = []
+        self.window = Window()
+        self.guesses: list[Draft] = []
         self.round = -1
         self.ahead = 0
         self.verifying: int | None = None  # set if it is to prepare for several outcomes
-        self.tree: Tree | None = None
+        self.branches: Branches | None = None
+        self.increments = False  # its target needs each guess only once in a round
         self.touched_s = 0.0
-        self.committed: list[int] = []
-        self.window = Window()
-        self.request = Request([], limit, _sampler(settings, vocab_size), table, drafting=True)
+        self._sent = 0  # guesses, in this round
         self._prompt_len = settings.prompt_len
         self._keep_ratio = keep_ratio
 
     @property
-    def wants_drafts(self) -> bool:
-        """Whether it needs ordinary steps. With a tree to come, those only lay its trunk."""
-        request = self.request
-        if self.verifying is None:
-            return len(request.proposal) < self.ahead
-        behind = request.table.computed < request.length - 1
-        return not self.tree and (behind or len(request.proposal) <= self.verifying)
+    def settled(self) -> int:
+        return len(self.tokens) - len(self.guesses)
 
     @property
     def unread(self) -> int:
-        return len(self.request.tokens) - self.request.table.computed
+        return len(self.tokens) - self.table.computed
+
+    @property
+    def wants_steps(self) -> bool:
+        """Whether it needs ordinary steps. With branches to come, those only lay their trunk."""
+        if self.verifying is None:
+            return len(self.guesses) < self.ahead
+        return not self.branches and (self.unread > 1 or len(self.guesses) <= self.verifying)
+
+    @property
+    def reading(self) -> bool:
+        """Whether its next guess is far off: it has much context left to read, or no memory."""
+        return (self.unread > READING_TOKENS or not self.table.capacity) and self.wants_steps
 
     def can_apply(self, update: Update) -> bool:
         return update.keep <= len(self.committed) and update.keep + len(update.append) > 0
 
     def reconcile(self, update: Update, branching: bool = False) -> None:
         """Adopt the target's tokens. Keep the KV up to the first divergence, and free the rest."""
-        request, window, first = self.request, self.window, not self.committed
-        # A target with more embedding rows than we have can, rarely, commit a padding id.
-        append = [token if token < self.vocab_size else 0 for token in update.append]
-        if self.tree and update.keep == len(self.committed):
-            self.tree.follow(append)
-        self.committed[update.keep :] = append
-        margin = max(1, request.max_len // 4)
-        self.round, self.ahead = update.round, min(update.ahead, margin)
-        too_long = len(self.committed) - window.skipped + self.ahead > request.max_len
-        if first or too_long or (window.skipped and update.keep <= window.head + window.skipped):
-            fits = len(self.committed) + self.ahead <= request.max_len
-            limit = request.max_len - (0 if fits else margin)  # room to grow before the next cut
-            self.window = choose_window(len(self.committed), self._keep_ratio, limit)
-            request.sampler.prompt_len = max(0, self._prompt_len - self.window.skipped)
-            self._replace(0, self.window.apply(self.committed))
+        keep, append, first = update.keep, update.append, not self.committed
+        if append and max(append) >= self.vocab_size:
+            # A target with more embedding rows than we have can, rarely, commit a padding id.
+            append = [token if token < self.vocab_size else 0 for token in append]
+        if self.branches:
+            self._leave_branches(self.branches, append if keep == len(self.committed) else [])
+        self.committed[keep:] = append
+        self.round, self.ahead, self._sent = update.round, min(update.ahead, self._margin), 0
+
+        head, skipped = self.window
+        too_long = len(self.committed) - skipped + self.ahead > self.max_len
+        if first or too_long or (skipped and keep <= head + skipped):
+            self._choose_window()
         else:
-            self._replace(update.keep - window.skipped, append)
-        self.tree, self.verifying = None, update.verifying if branching else None
-        if max(len(request.proposal), 1 + (update.verifying or 0)) >= self.ahead:
+            self._replace(keep - skipped, append)
+
+        self.verifying = update.verifying if branching else None
+        if self.verifying is not None and max(len(self.guesses), 1 + self.verifying) >= self.ahead:
             self.verifying = None  # no room for anything past the outcomes
+        self._sprout()
 
-    def plant(self) -> None:
-        """Start the tree, if one is wanted and its trunk is laid."""
-        if self.verifying is not None and not self.tree and not self.wants_drafts:
-            self.tree = Tree(self.request, self.verifying, self.ahead)
+    def extend(self, drafts: Iterator[Draft]) -> None:
+        """Take this session's drafts from those of a step."""
+        draft = self.branches.extend(drafts) if self.branches else next(drafts)
+        if draft:
+            self.guesses.append(draft)
+            self.tokens.append(draft.token)
+        self._sprout()
 
-    def reply(self, reading: bool) -> Reply:
-        grown = [b for b in (self.tree.branches if self.tree else ()) if b.slots][:MAX_BRANCHES]
-        branches = [Branch(branch.at, _guesses(branch.drafts)) for branch in grown]
-        status: Status = "reading" if reading else "drafts"
-        return Reply(
-            self.number,
-            self.round,
-            status,
-            len(self.committed),
-            _guesses(self.request.proposal),
-            branches,
-        )
+    def reply(self) -> Reply:
+        status: Status = "reading" if self.reading else "drafts"
+        branches = self.branches.grown() if self.branches else []
+        omitted, self._sent = self._sent, len(self.guesses) if self.increments else 0
+        start, guesses = len(self.committed), self.guesses[omitted:]
+        return Reply(self.key[1], self.round, status, start, guesses, branches, omitted)
 
-    def _replace(self, keep: int, tokens: list[int]) -> None:
-        request = self.request
-        same = common_prefix(request.slice(keep, request.length), tokens)
-        grown = keep + len(tokens) - len(request.tokens)
-        if keep < len(request.tokens):
-            request.sampler.forget()
-        request.tokens[keep:] = tokens
-        if same == len(tokens) and grown >= 0:  # the guesses were right so far
-            del request.proposal[:grown]
-            valid = request.length
+    @property
+    def _margin(self) -> int:
+        return self.max_len // 4 or 1
+
+    def _sprout(self) -> None:
+        """Start the branches, if they are wanted and their trunk is laid."""
+        if self.verifying is not None and not self.branches and not self.wants_steps:
+            self.branches = Branches(self, self.guesses, self.verifying, self.ahead)
+
+    def _leave_branches(self, branches: Branches, committed: list[int]) -> None:
+        """Give their slots back. If the target went down one, make that the guesses."""
+        settled, self.branches = self.settled, None
+        self.table.rollback(branches.first_slot)
+        if taken := branches.taken(committed):
+            self.table.rollback(settled + taken.at)
+            self.guesses[taken.at :] = taken.guesses
+            self.tokens[settled:] = [draft.token for draft in self.guesses]
+
+    def _choose_window(self) -> None:
+        fits = len(self.committed) + self.ahead <= self.max_len
+        limit = self.max_len - (0 if fits else self._margin)  # room to grow before the next cut
+        self.window = choose_window(len(self.committed), self._keep_ratio, limit)
+        self.sampler.prompt_len = max(0, self._prompt_len - self.window.skipped)
+        self._replace(0, self.window.apply(self.committed))
+
+    def _replace(self, keep: int, committed: list[int]) -> None:
+        """The settled tokens are now the first `keep`, followed by these."""
+        tokens, settled, end = self.tokens, self.settled, keep + len(committed)
+        if keep < settled and self.sampler.history:
+            self.sampler.history.forget()
+        if end >= settled and tokens[keep:end] == committed:  # the guesses were right so far
+            del self.guesses[: end - settled]
+            valid = len(tokens)
         else:
-            request.proposal.clear()
-            valid = keep + same
-        request.table.rewrite(min(valid, request.length - 1))  # the last token yields the logits
-
-
-def _guesses(drafts: Sequence[Draft]) -> list[Guess]:
-    return [Guess(d.token, list(d.q_ids), list(d.q_probs), d.confidence) for d in drafts]
+            valid = keep + common_prefix(tokens[keep:end], committed)
+            tokens[keep:] = committed
+            self.guesses.clear()
+        self.table.rewrite(min(valid, len(tokens) - 1))  # the last token yields the logits
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
 
 
 def _sampler(settings: Settings, vocab_size: int) -> Sampler:
@@ -133,4 +170,5 @@ def _sampler(settings: Settings, vocab_size: int) -> Sampler:
         max_tokens=None,
     )
     end_tokens = [token for token in settings.end_tokens if token < vocab_size]
-    return Sampler(params, settings.prompt_len, end_tokens, settings.noise_key)
+    shared = settings.noise_key is not None
+    return Sampler(params, settings.prompt_len, end_tokens, settings.noise_key or 0, shared)

@@ -1,123 +1,118 @@
-"""Drafting in the target's own process: draft, then verify, in turn."""
+"""Rounds with a draft model in the target's own process: draft, then verify, in turn."""
 
-import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
-from minispec.engine.proposer import Proposer, Step
+from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.errors import ConfigError
 from minispec.net.messages import Updates
-from minispec.spec.auto import Schedule
 from minispec.spec.drafter.drafter import Drafter
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Plan
-from minispec.spec.policy import make_policy
 from minispec.spec.target.mirror import Mirror
-from minispec.spec.target.trace import Trace
+from minispec.spec.target.round import Round
 
 
-class LocalProposer(Proposer):
-    """The remote drafter's sessions, called directly instead of over a link.
+class LocalProposer(Round):
+    """The remote drafter's sessions, called directly. A wait is a step of the draft model."""
 
-    Nothing overlaps here, so of a policy only the choice of length applies.
-    """
+    on_demand = True
 
     def __init__(self, config: SpeculativeConfig, draft_engine: Engine) -> None:
-        self.config = config
+        super().__init__(config)
         self.drafter = Drafter(draft_engine, config.drafter_config(), shared=False)
-        self.policy = make_policy(config.policy)
-        self.meter = Meter(config.num_drafts)
-        self.plan = Plan("plain", 0)
-        self.trace = Trace(config.trace)
-        self._mirrors: dict[Request, Mirror] = {}
-        self._sessions = itertools.count()
-        self._drafter_steps: list[tuple[float, float]] = []
-        self._spent_s = 0.0  # on this round's drafts, apart from reading prompts
+        self._asked: dict[int, Mirror] = {}  # in this round, by session
+        self._reading_s = 0.0  # in this round
 
     def attach(self, engine: Engine) -> None:
-        self.engine = engine
+        super().attach(engine)
+        self._vocab_size = engine.vocab_size
         if engine.tokenizer.fingerprint != self.drafter.engine.tokenizer.fingerprint:
             raise ConfigError(
                 f"the tokenizers of {engine.config.model} and {self.config.model} differ"
             )
 
-    def propose(self, requests: Sequence[Request]) -> None:
-        self._drafter_steps, self._spent_s = [], 0.0
-        if not requests:
-            return
-        started_s, others = self.engine.clock(), self.engine.scheduler.num_decoding - len(requests)
-        self.plan = plan = self.policy.plan(self.meter.measurements(1.0, len(requests), others))
-        for request in requests:
-            if request not in self._mirrors:
-                self._mirrors[request] = Mirror(request, next(self._sessions))
-        mirrors = [self._mirrors[request] for request in requests]
-        if isinstance(plan, Schedule):
-            lengths = self._draft_while_it_pays(plan, mirrors)
-        else:
-            lengths = [plan.num_drafts] * len(mirrors)
-            while plan.num_drafts and self._draft(mirrors):
-                pass
-        for mirror, length in zip(mirrors, lengths, strict=True):
-            mirror.request.proposal = mirror.drafts[:length]
-        self._spent_s += self.engine.clock() - started_s
+    def receive(self, timeout_s: float) -> None:
+        """Read whatever prompts there are, until a step gives drafts."""
+        stepped = reading = True
+        while stepped and reading:
+            started_s = self.clock()
+            reading = any(
+                session.unread > SHORT_CATCH_UP for session in self.drafter.sessions.values()
+            )
+            stepped = self.drafter.step()
+            drafted = self._take_replies()
+            if stepped:
+                self._record_step(started_s, reading)
+            reading = reading and not drafted
+        if not stepped:  # it can guess no further, as at the end of its context
+            for mirror in self._asked.values():
+                mirror.live = False
 
     def observe(self, step: Step) -> None:
-        for outcome in step.outcomes:
-            if mirror := self._mirrors.get(outcome.request):
-                mirror.advance(outcome, self.meter.calibration)
-        waited_s = sum(duration for _, duration in self._drafter_steps)
-        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
-        self.meter.record(step.duration_s, outcomes, step.num_tokens, self._spent_s, step.prefill)
-        self.trace.round(step, mode=self._mode, wait_s=waited_s, drafter_steps=self._drafter_steps)
+        super().observe(step)
+        if self.plan.resting:  # only a step can show that steps have become cheaper
+            self.meter.step_s.forget()
 
     def release(self, request: Request) -> None:
-        if mirror := self._mirrors.pop(request, None):
+        if mirror := self.mirrors.pop(request, None):
+            mirror.live = False
             self.drafter.end(("", mirror.session))
 
-    def close(self) -> None:
-        self.trace.close()
-
     def status(self) -> dict[str, float | str]:
-        return {"drafters": 1, "mode": self._mode}
+        return {"drafters": 1, "mode": self.mode}
 
     @property
-    def _mode(self) -> str:
+    def mode(self) -> str:
         return "standalone" if self.plan.num_drafts else "plain"
 
-    def _draft_while_it_pays(self, plan: Schedule, mirrors: list[Mirror]) -> list[int]:
-        if plan.probe:  # only a step can show that steps have become cheaper
-            self.meter.step_s.forget()
-            plan = replace(plan, measured=replace(plan.measured, step_s=0.0))
-        while True:
-            offers = [
-                m.offer(plan.num_drafts, self.meter.calibration, m.request in self._mirrors)
-                for m in mirrors
-            ]
-            if not (plan.patience(offers, self.meter.step_s.value) and self._draft(mirrors)):
-                return plan.lengths(offers)
+    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+        self._asked, self._reading_s = {}, 0.0
+        mirrors = [self.mirrors.get(request) or self._open(request) for request in requests]
+        for mirror in mirrors:
+            mirror.live = mirror.has_read = True
+        return mirrors
 
-    def _draft(self, mirrors: list[Mirror]) -> bool:
-        """One step of the draft model. Returns whether it had anything to do."""
-        clock, vocab_size = self.engine.clock, self.engine.vocab_size
-        started_s, live = clock(), {m.session: m for m in mirrors if m.request in self._mirrors}
-        updates = [update for m in live.values() if (update := m.update(self.plan.num_drafts))]
-        self.drafter.apply("", Updates(updates), vocab_size)
-        reading = any(session.unread > SHORT_CATCH_UP for session in self.drafter.sessions.values())
-        if stepped := self.drafter.step():
-            self._drafter_steps.append((clock(), clock() - started_s))
-            if reading:
-                self._spent_s -= clock() - started_s
-            else:
-                self.meter.step_s.add(clock() - started_s)
-        for reply in self.drafter.replies().get("", ()):
-            if not (mirror := live.get(reply.session)):
+    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
+        """Only for this round's drafts: continuations would overlap with nothing."""
+        self._asked = {mirror.session: mirror for mirror in mirrors}
+        updates = [update for mirror in mirrors if (update := mirror.update(self.plan.num_drafts))]
+        self.drafter.apply("", Updates(updates), self._vocab_size, increments=True)
+
+    @property
+    def _first_draft_s(self) -> float:
+        return self.meter.step_s.value
+
+    @property
+    def _cap_s(self) -> float:
+        return math.inf
+
+    def _spent_s(self, step: Step) -> float:
+        return max(0.0, self._waited_s - self._reading_s)
+
+    def _traced(self) -> dict[str, Any]:
+        return {"wait_s": sum(duration_s for _, duration_s in self._drafter_steps)}
+
+    def _take_replies(self) -> bool:
+        """Returns whether any had a guess."""
+        replies = self.drafter.replies().get("", [])
+        for reply in replies:
+            if not (mirror := self._asked.get(reply.session)):
                 continue
             if reply.status in ("resync", "full"):  # try again next round
                 self.release(mirror.request)
             else:
-                mirror.take(reply, vocab_size)
-        return stepped
+                mirror.take(reply, self._vocab_size)
+                mirror.has_read = True  # a wait is what reads it
+        return any(reply.guesses for reply in replies)
+
+    def _record_step(self, started_s: float, reading: bool) -> None:
+        duration_s = self.clock() - started_s
+        self._drafter_steps.append((started_s + duration_s, duration_s))
+        if reading:
+            self._reading_s += duration_s
+        else:
+            self.meter.step_s.add(duration_s)

@@ -2,27 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from minispec.engine.proposer import Outcome
-from minispec.engine.request import Draft, Request
-from minispec.net.messages import Guess, Reply, Settings, Update
-from minispec.spec.auto import Offer
+from minispec.drafts import Draft
+from minispec.engine.request import Request
+from minispec.net.messages import MAX_AHEAD, Reply, Settings, Update
 from minispec.spec.calibration import Calibration
+from minispec.spec.plan import Offer
 
 Q_TOLERANCE = 1e-4
 SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first drafts to be awaited
-
-
-class Repair(NamedTuple):
-    """Drafts asked for from scratch. The time until they arrive is measured."""
-
-    round: int
-    asked_s: float
-    num_drafts: int
-
-    def answered_by(self, reply: Reply) -> bool:
-        return reply.round >= self.round and len(reply.guesses) >= self.num_drafts
 
 
 class Mirror:
@@ -33,84 +22,106 @@ class Mirror:
         self.drafts: list[Draft] = []  # guesses at what follows the committed tokens
         self.rollback = True  # the drafter's last guesses were wrong, or it has made none
         self.heard = False  # the drafter has replied at least once
-        self.reading = False  # it is still catching up with the context
+        self.has_read = len(request.tokens) <= SHORT_CONTEXT  # the context, or soon will have
+        self.live = True  # more drafts may come
+        self.overdue = False  # its drafter has left a whole pass unanswered
         self.verified_s = -math.inf
-        self.repair: Repair | None = None  # being timed
         self._told = 0  # how many committed tokens were sent
         self._ahead = 0
         self._base = len(request.tokens)  # the position of drafts[0]
         self._newest = (0, -1)  # round and size of the newest reply
-
-    @property
-    def has_read(self) -> bool:
-        """Whether the drafter has read the context, or soon will have."""
-        return not self.reading and (self.heard or len(self.request.tokens) <= SHORT_CONTEXT)
+        self._trunk: list[Draft] = []  # that reply's guesses, with those that it omitted
+        self._branched: Reply | None = None  # that reply, if it had branches
 
     def update(self, ahead: int, verifying: int | None = None) -> Update | None:
         """What is new since the last update, if anything is."""
-        tokens, ahead = self.request.tokens, max(0, min(ahead, self.request.room))
-        if self._told == len(tokens) and ahead <= self._ahead and verifying is None:
+        tokens, told = self.request.tokens, self._told
+        ahead = max(0, min(ahead, self.request.room, MAX_AHEAD))
+        if told == len(tokens) and ahead <= self._ahead and verifying is None:
             return None
         self.round += 1
-        settings = None if self._told else describe(self.request)
-        update = Update(
-            self.session, self.round, self._told, tokens[self._told :], ahead, settings, verifying
-        )
         self._told, self._ahead = len(tokens), ahead
-        return update
+        settings = None if told else describe(self.request)
+        return Update(self.session, self.round, told, tokens[told:], ahead, settings, verifying)
 
-    def offer(self, num_drafts: int, calibration: Calibration, more: bool) -> Offer:
-        """The drafts at hand, as a schedule sees them. `more`: whether a wait could add any."""
-        exact, limit = self.request.sampler.exact, max(0, min(num_drafts, self.request.room))
-        chances = [calibration.chance(draft, exact) for draft in self.drafts[:limit]]
-        return Offer(chances, limit - len(chances) if more else 0, exact)
+    def offer(self, limit: int, calibration: Calibration, on_demand: bool) -> Offer:
+        """Up to `limit` drafts at hand.
 
-    def advance(self, outcome: Outcome, calibration: Calibration) -> None:
-        """Tokens were committed: learn from the verdict, and keep the guesses that follow them."""
-        exact = self.request.sampler.exact
-        calibration.record(self.drafts, outcome.drafted, outcome.accepted, exact)
-        self.rollback = not self.heard
-        self._align(self._base, self.drafts)
+        Under rejection sampling, a plan that saw the drafts could favour some tokens over others.
+        """
+        exact, room = self.request.sampler.exact, self.request.room
+        drafts = self.drafts[: limit if limit < room else room]
+        coming = min(limit, room) - len(drafts) if self.live and self.has_read else 0
+        if exact:
+            chances = calibration.chances(drafts)
+        else:
+            chances, drafts = [calibration.acceptance] * len(drafts), []
+        return Offer(chances, coming, exact, drafts, self.rollback, self.overdue, on_demand)
+
+    def advance(self) -> None:
+        """Tokens were committed. Keep the drafts that follow them, if they were guessed right."""
+        if self._branched and (way := self._branch_taken(self._branched)):
+            fits = self._align(self._branched.start, way)
+        else:
+            fits = self._align(self._base, self.drafts)
+        self.rollback = not (fits and self.heard)
 
     def take(self, reply: Reply, vocab_size: int) -> Literal["stale", "malformed"] | None:
         """Take a reply in, or say why not. A duplicate, or one overtaken by events, is stale."""
-        guesses = _way_taken(reply, self.request.tokens)
-        if not well_formed(guesses, vocab_size):
+        if not well_formed(reply.guesses, vocab_size):
             return "malformed"
-        order = (reply.round, len(reply.guesses) + sum(len(b.guesses) for b in reply.branches))
+        trunk = reply.guesses
+        if reply.omitted:
+            if reply.round != self._newest[0] or reply.omitted > len(self._trunk):
+                return "stale"  # the reply that it builds on is lost
+            trunk = self._trunk[: reply.omitted] + trunk
+        size = len(trunk)
+        for branch in reply.branches:
+            size += len(branch.guesses)
+            if not well_formed(branch.guesses, vocab_size):
+                return "malformed"
+        order = (reply.round, size)
         if order <= self._newest or reply.round > self.round or reply.start > self._told:
             return "stale"
-        self._newest, self.heard, self.reading = order, True, reply.status == "reading"
-        drafts = [Draft(g.token, g.q_ids, g.q_probs, g.confidence) for g in guesses]
-        pending, fits = self.drafts, self._align(reply.start, drafts)
-        if pending and not self.request.sampler.exact:
-            # A drafter that lost its guesses draws anew. Whether we waited to hear of that may
-            # depend on the drafts at hand, so dropping them would bias rejection sampling.
-            same = [d.token for d in self.drafts[: len(pending)]] == [d.token for d in pending]
-            self.drafts = pending + (self.drafts[len(pending) :] if same else [])
+        self._newest, self._trunk, self._branched = order, trunk, reply if reply.branches else None
+        self.heard = self.live = True
+        self.has_read = reply.status != "reading"
+
+        at_hand = self.drafts
+        fits = self._align(reply.start, self._branch_taken(reply) or trunk)
+        # Until the drafter is told of a commit, its newest guesses decide whether it erred. After
+        # that, guesses that fit are only the repair.
+        if not fits or self._told < len(self.request.tokens):
+            self.rollback = not fits
+        if at_hand and not self.request.sampler.exact:
+            self._keep(at_hand)
         return None if fits else "stale"
 
-    def _align(self, start: int, drafts: list[Draft]) -> bool:
+    def _branch_taken(self, reply: Reply) -> list[Draft] | None:
+        """The guesses along the branch that the committed tokens turn into, if there is one."""
+        for branch in reply.branches:
+            way = [guess.token for guess in (*self._trunk[: branch.at], branch.guesses[0])]
+            if self.request.tokens[reply.start : reply.start + len(way)] == way:
+                return self._trunk[: branch.at] + branch.guesses
+        return None
+
+    def _align(self, start: int, guesses: list[Draft]) -> bool:
+        """Make the drafts what follows the committed tokens, of guesses that begin at `start`."""
         tokens = self.request.tokens
-        decided = tokens[start : start + len(drafts)]
-        fits = all(draft.token == token for draft, token in zip(drafts, decided, strict=False))
-        self.drafts = drafts[len(decided) :] if fits else []
-        # Until the drafter is told of the commit, its newest guesses decide; after that, a reply
-        # that fits is only the repair.
-        self.rollback = not fits or (
-            self.rollback and not (self.heard and self._told < len(tokens))
-        )
-        self._base = len(tokens)
-        return fits
+        self._base, decided = len(tokens), len(tokens) - start
+        if decided and [g.token for g in guesses[:decided]] != tokens[start : start + len(guesses)]:
+            self.drafts = []
+            return False
+        self.drafts = guesses[decided:]
+        return True
 
+    def _keep(self, at_hand: list[Draft]) -> None:
+        """A drafter that lost its guesses draws anew. Those at hand stand all the same.
 
-def _way_taken(reply: Reply, tokens: list[int]) -> list[Guess]:
-    """The guesses along the branch that the committed tokens turn into, or else the trunk's."""
-    for branch in reply.branches:
-        way = [guess.token for guess in (*reply.guesses[: branch.at], branch.guesses[0])]
-        if tokens[reply.start : reply.start + len(way)] == way:
-            return reply.guesses[: branch.at] + branch.guesses
-    return reply.guesses
+        Otherwise it could choose between two draws, and so bias rejection sampling.
+        """
+        same = [d.token for d in self.drafts[: len(at_hand)]] == [d.token for d in at_hand]
+        self.drafts = at_hand + (self.drafts[len(at_hand) :] if same else [])
 
 
 def describe(request: Request) -> Settings:
@@ -131,18 +142,17 @@ def describe(request: Request) -> Settings:
     )
 
 
-def well_formed(guesses: Sequence[Guess], vocab_size: int) -> bool:
-    """Every id is in the vocabulary, and every q is a distribution that allows its token."""
-    for guess in guesses:
-        ids, probs = guess.q_ids, guess.q_probs
-        if guess.token >= vocab_size or len(ids) != len(probs):
+def well_formed(guesses: Sequence[Draft], vocab_size: int) -> bool:
+    """A chain of ids in the vocabulary, where every q is a distribution that allows its token."""
+    for token, ids, probs, _, _, parent in guesses:
+        if token >= vocab_size or len(ids) != len(probs) or parent is not None:
             return False
         if ids and not (
             max(ids) < vocab_size
             and len(set(ids)) == len(ids)
             and abs(sum(probs) - 1) < Q_TOLERANCE
-            and guess.token in ids
-            and probs[ids.index(guess.token)] > 0
+            and token in ids
+            and probs[ids.index(token)] > 0
         ):
             return False
     return True

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from minispec.config import SpeculativeConfig
+from minispec.drafts import Draft
 from minispec.engine.proposer import Proposer, Step
-from minispec.engine.request import Draft, Request
+from minispec.engine.request import Request
 from minispec.spec.target.trace import Trace
 
 SIZES = (4, 3, 2)  # the longest match wins, and of equal ones the latest

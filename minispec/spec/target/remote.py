@@ -1,127 +1,255 @@
-"""The target's side of drafting over a link: plan a round, run it, and measure it."""
+"""Rounds with remote drafters: which of them drafts for which request, and their traffic."""
 
-from collections import Counter
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from minispec.config import SpeculativeConfig
-from minispec.engine.core import Engine
-from minispec.engine.proposer import Proposer, Step
+from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.errors import ConfigError
-from minispec.net.link import Link
-from minispec.net.messages import Hello
+from minispec.net.link import Link, Peer
+from minispec.net.messages import Hello, Replies, Reply
 from minispec.net.transport import Transport
-from minispec.spec.auto import Schedule
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Plan
-from minispec.spec.policy import make_policy
-from minispec.spec.target.exchange import Exchange
-from minispec.spec.target.rounds import follow_plan, follow_schedule
-from minispec.spec.target.trace import Trace
+from minispec.spec.plan import Offer
+from minispec.spec.target.breaker import Breaker
+from minispec.spec.target.drafters import RemoteDrafter
+from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.round import Round
+
+if TYPE_CHECKING:
+    from minispec.engine.core import Engine
+
+log = logging.getLogger(__name__)
+
+FULL_PAUSE_S = 1.0  # before a full drafter is offered another session
+POLL_S = 0.001  # between looks at the device, while replies are taken in during a pass
 
 
-class RemoteProposer(Proposer):
+class RemoteProposer(Round):
     """`threaded=False` leaves the link without a thread, for simulations."""
 
     def __init__(self, config: SpeculativeConfig, transport: Transport, threaded: bool = True):
-        self.config = config
-        self.transport = transport
         try:
-            self.policy = make_policy(config.policy)
-            self.trace = Trace(config.trace)
+            super().__init__(config)
         except ConfigError:
             transport.close()
             raise
-        self.meter = Meter(config.num_drafts)
-        self.measured = self.meter.measurements(0.0, 0)
-        self.plan = Plan("plain", 0)
-        self.modes: Counter[str] = Counter()
+        self.transport = transport
+        self.drafters: dict[Peer, RemoteDrafter] = {}
+        self._drafter_of: dict[Mirror, RemoteDrafter] = {}
+        self._late: set[RemoteDrafter] = set()  # in this round
+        self._bottleneck = False  # told to the drafters: drafting takes longer than verifying
         self._threaded = threaded
-        self._waited_s = 0.0
 
-    def attach(self, engine: Engine) -> None:
-        self.clock, self._scheduler = engine.clock, engine.scheduler
-        hello = Hello(engine.tokenizer.fingerprint, engine.vocab_size, engine.max_model_len)
+    def attach(self, engine: "Engine") -> None:
+        super().attach(engine)
+        self.connect(engine.tokenizer.fingerprint, engine.vocab_size, engine.max_model_len)
+
+    def connect(self, tokenizer: str, vocab_size: int, max_model_len: int) -> None:
+        hello = Hello(tokenizer, vocab_size, max_model_len, increments=True)
         self.link = Link(self.transport, lambda _: hello, self.clock)
-        self.exchange = Exchange(self.link, self.config, self.meter, engine.vocab_size, self.clock)
-        self.roster = self.exchange.roster
+        self._vocab_size = vocab_size
         if self._threaded:
             self.link.start()
 
-    def propose(self, requests: Sequence[Request]) -> None:
-        self.exchange.collect()
-        self.roster.place(requests)
-        placed = [self.roster.placed[r] for r in requests if r in self.roster.placed]
-        self.plan, self._waited_s = Plan("plain", 0), 0.0
-        if not placed:
-            return
-        rollbacks = sum(mirror.rollback for _, mirror in placed)
-        self.measured = self.meter.measurements(
-            rollbacks / len(placed),
-            len(placed),
-            self._scheduler.num_decoding - len(placed),
-            reading=not any(mirror.has_read for _, mirror in placed),
-        )
-        self.plan = plan = self.policy.plan(self.measured)
-        if plan.resting:
-            return
-        self.roster.counts.update(requests=len(placed), rollbacks=rollbacks)
-        self.roster.bottleneck = plan.drafting_is_bottleneck(self.measured)
-        started_s = self.clock()
-        if isinstance(plan, Schedule):
-            follow_schedule(plan, placed, self.exchange)
-        else:
-            follow_plan(plan, placed, self.exchange)
-        self._waited_s = self.clock() - started_s
-
     def begin(self, requests: Sequence[Request]) -> None:
         """Send new prompts now, so that both sides read them at once."""
-        for seat, mirror in () if self.plan.resting else self.roster.place(requests):
-            self.exchange.update(seat, mirror, self.config.num_drafts + 1)
-        self.roster.send()
+        opened = [] if self.plan.resting else self._open_missing(requests)
+        self._queue(opened, [self.meter.num_drafts + 1] * len(opened))
+        self._send()
 
-    def observe(self, step: Step) -> None:
-        for outcome in step.outcomes:
-            if outcome.request in self.roster.placed:
-                self.roster.placed[outcome.request][1].advance(outcome, self.meter.calibration)
-        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
-        self.exchange.collect()
-        spent_s = self._waited_s + max(0, self.clock() - step.started_s - step.duration_s)
-        self.meter.record(step.duration_s, outcomes, step.num_tokens, spent_s, step.prefill)
-        self.modes[self.plan.mode] += 1
-        self.trace.round(
-            step,
-            mode=self.plan.mode,
-            wait_s=self._waited_s,
-            rollback_ratio=self.measured.rollback_ratio,
-            critical_ratio=self.measured.critical_ratio,
-            drafter_steps=self.exchange.drafter_steps,
-        )
-        self.exchange.drafter_steps = []
+    def meanwhile(self, ready: Callable[[], bool]) -> None:
+        """Take in replies, but leave off in time to notice the end of the pass at once."""
+        until_s = self.clock() + 0.75 * self.meter.verify_s.value
+        while not ready() and self.clock() < until_s:
+            self.receive(POLL_S)
+        self.receive(0)
+
+    def receive(self, timeout_s: float) -> None:
+        received = self.link.receive(timeout_s)
+        self._follow_link()
+        for peer, message, at_s in received:
+            assert isinstance(message, Replies)
+            if not (drafter := self.drafters.get(peer)):
+                self.link.counts["stale"] += len(message.replies)
+                continue
+            if message.step_s:
+                self._drafter_steps.append((at_s, message.step_s))
+                if all(map(_is_like_a_repair, message.replies)):
+                    self.meter.step_s.add(message.step_s)
+            for reply in message.replies:
+                self._take(drafter, reply, at_s)
 
     def release(self, request: Request) -> None:
-        self.roster.release(request)
+        if mirror := self.mirrors.pop(request, None):
+            self._drafter_of.pop(mirror).release(mirror)
 
     def idle(self) -> None:
-        self.exchange.collect()
-        self.exchange.drafter_steps = []
-        self.roster.send()
+        self.receive(0)
+        self._drafter_steps = []
+        self._send()
 
     def close(self) -> None:
-        self.trace.close()
+        super().close()
         (self.link if hasattr(self, "link") else self.transport).close()
 
     def status(self) -> dict[str, float | str]:
-        states = [seat.breaker.state(self.clock()) for seat in list(self.roster.seats.values())]
+        states = [drafter.breaker.state(self.clock()) for drafter in list(self.drafters.values())]
         return {
             "drafters": len(self.link.peers),
-            "mode": self.plan.mode,
+            "mode": self.mode,
             "rollback_ratio": self.measured.rollback_ratio,
             "critical_rollback_ratio": self.measured.critical_ratio,
             "target_step_seconds": self.measured.verify_s,
             "draft_step_seconds": self.measured.draft_s,
             "breaker_open": len(states) - states.count("closed"),
             **{f"rounds/{mode}": count for mode, count in dict(self.modes).items()},
-            **{f"events/{name}": count for name, count in dict(self.roster.counts).items()},
+            **{f"events/{name}": count for name, count in dict(self.counts).items()},
             **{f"dropped/{cause}": count for cause, count in dict(self.link.counts).items()},
         }
+
+    # What the round asks of a drafter.
+
+    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+        self.receive(0)
+        for drafter in self.drafters.values():
+            drafter.stop_timing(self.clock())
+            drafter.note_overdue()
+        self._open_missing(requests)
+        return [self.mirrors[request] for request in requests if request in self.mirrors]
+
+    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
+        self._queue(mirrors, reaches)
+        self._send(timed=True)
+
+    def _verifying(
+        self, mirrors: list[Mirror], offers: list[Offer], lengths: list[int], waited: bool
+    ) -> None:
+        plan = self.plan
+        self._queue(
+            mirrors, list(map(plan.reach, offers, lengths)), lengths if plan.branches else None
+        )
+        self._send(timed=not waited)
+        for drafter in self.drafters.values():
+            self._judge(drafter, waited)
+        self._late.clear()
+
+    def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+        pairs = list(zip(mirrors, offers, strict=True))
+        for drafter in self.drafters.values():
+            own = [offer for mirror, offer in pairs if self._drafter_of.get(mirror) is drafter]
+            if own and self.plan.patience(own, 0.0) > 0:
+                self._late.add(drafter)
+
+    @property
+    def _first_draft_s(self) -> float:
+        return self.meter.reply_s.value
+
+    @property
+    def _cap_s(self) -> float:
+        timeout_ms = self.config.draft_timeout_ms
+        return timeout_ms / 1000 if timeout_ms else self.meter.cap_s
+
+    def _spent_s(self, step: Step) -> float:
+        return self._waited_s + max(0, self.clock() - step.started_s - step.duration_s)
+
+    def _traced(self) -> dict[str, Any]:
+        return {
+            "wait_s": self._waited_s,
+            "rollback_ratio": self.measured.rollback_ratio,
+            "critical_ratio": self.measured.critical_ratio,
+        }
+
+    # Sessions and drafters.
+
+    def _follow_link(self) -> None:
+        """The requests of a drafter that left are placed anew."""
+        for peer in [peer for peer in self.drafters if not self.link.knows(peer)]:
+            self._vacate(self.drafters.pop(peer))
+        for peer in self.link.peers.values():
+            if peer not in self.drafters:
+                breaker = Breaker(self.config.breaker_failures, self.config.breaker_cooldown)
+                self.drafters[peer] = RemoteDrafter(peer, breaker, self.meter)
+
+    def _open_missing(self, requests: Sequence[Request]) -> list[Mirror]:
+        """Open a session at the least loaded drafter for each request that lacks one."""
+        now_s, opened = self.clock(), []
+        usable = [
+            drafter
+            for drafter in self.drafters.values()
+            if drafter.breaker.state(now_s) != "open" and now_s >= drafter.full_until_s
+        ]
+        for request in requests if usable else ():
+            if request not in self.mirrors and request.room > 0:
+                drafter = min(usable, key=lambda each: each.peer.hello.load + len(each.mirrors))
+                mirror = self._open(request)
+                mirror.live = drafter.breaker.state(now_s) == "closed"  # else once it has replied
+                drafter.mirrors[mirror.session], self._drafter_of[mirror] = mirror, drafter
+                opened.append(mirror)
+        return opened
+
+    def _vacate(self, drafter: RemoteDrafter) -> None:
+        for mirror in list(drafter.mirrors.values()):
+            self.release(mirror.request)
+
+    def _judge(self, drafter: RemoteDrafter, waited: bool) -> None:
+        """Tell its breaker how this round went."""
+        now_s, watch = self.clock(), drafter.stopwatch
+        unanswered = watch and not watch.count and now_s - watch.asked_s > self._cap_s
+        has_drafts = any(mirror.drafts for mirror in drafter.mirrors.values())
+        if unanswered or drafter in self._late:
+            drafter.stop_timing(now_s)
+            drafter.stopwatch = None
+            self.counts["timeouts"] += 1
+            if drafter.breaker.miss(now_s):
+                self.counts["breaker_trips"] += 1
+                name = drafter.peer.id
+                log.warning("drafter %r keeps missing its deadlines; going on without it", name)
+                self._vacate(drafter)
+        elif drafter.answered_s <= self._cap_s or (waited and has_drafts):
+            drafter.breaker.hit()
+        elif has_drafts:
+            drafter.breaker.close_if_probing(now_s)
+        drafter.answered_s = math.inf
+
+    # Traffic.
+
+    def _queue(
+        self, mirrors: list[Mirror], reaches: list[int], verifying: Sequence[int] | None = None
+    ) -> None:
+        counts: Sequence[int | None] = verifying or [None] * len(mirrors)
+        for mirror, reach, count in zip(mirrors, reaches, counts, strict=True):
+            drafter = self._drafter_of.get(mirror)  # a session may end during a wait
+            if drafter and (update := mirror.update(reach, count)):
+                drafter.updates.append(update)
+
+    def _send(self, timed: bool = False) -> None:
+        if timed:
+            self._bottleneck = self.plan.drafting_is_bottleneck(self.measured)
+        for drafter in self.drafters.values():
+            if timed:
+                drafter.start_timing(self.plan.num_drafts, self.clock())
+            for message in drafter.messages(self._bottleneck):
+                self.link.send(drafter.peer, message)
+
+    def _take(self, drafter: RemoteDrafter, reply: Reply, at_s: float) -> None:
+        if not (mirror := drafter.mirrors.get(reply.session)):
+            self.link.counts["stale"] += 1
+        elif reply.status in ("resync", "full"):  # the request starts a new session
+            self.counts[reply.status] += 1
+            self.release(mirror.request)
+            if reply.status == "full":
+                drafter.full_until_s = self.clock() + FULL_PAUSE_S
+        else:
+            if fault := mirror.take(reply, self._vocab_size):
+                self.link.counts[fault] += 1
+            watch = drafter.stopwatch
+            if watch and watch.mirror is mirror and fault != "malformed":
+                drafter.time(watch, reply, at_s)
+
+
+def _is_like_a_repair(reply: Reply) -> bool:
+    """Whether the step behind it neither read a prompt nor grew branches."""
+    return reply.omitted + len(reply.guesses) > 1 and not reply.branches

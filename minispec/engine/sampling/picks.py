@@ -1,0 +1,166 @@
+"""Picks the target's token for every row of logits, distributed exactly as in plain decoding.
+
+- Greedy: the argmax.
+- A row whose draft was drawn from q, for a request whose key is not shared: rejection sampling.
+  The draft x stands with probability min(1, p(x)/q(x)); else the pick comes from max(0, p - q).
+- Any other row: a draw from p with the request's noise, without a look at the draft.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from minispec.drafts import Draft
+from minispec.engine.device.transfer import upload
+from minispec.engine.sampling import noise
+from minispec.engine.sampling.rows import Filters, row_settings
+from minispec.engine.work import Work
+
+CANDIDATES = 1024  # the most tokens that top-k, top-p and min-p are first looked for among
+TIES = 12  # candidates past the top k, which in 16 bits often tie with the k-th
+SORTED_ROWS = 64  # whose whole vocabulary is sorted at once
+OPEN = -1  # as a pick: the row keeps more tokens than its candidates
+
+
+class Picker:
+    """The host's part of one batch's sampling. No method waits for the device."""
+
+    def __init__(self, work: Sequence[Work]) -> None:
+        self._settings: np.ndarray | None = None
+        if not all(item.request.sampler.greedy for item in work):
+            self._settings, positions = row_settings(work)
+            self._seeds = noise.row_seeds(self._settings["key"], positions)
+            self._drawn = _tabulate(drawn_drafts(work), self._seeds)
+
+    def pick(self, logits: torch.Tensor) -> torch.Tensor:
+        """A token for each row, or `OPEN`."""
+        settings, vocab_size = self._settings, logits.shape[1]
+        if settings is None:
+            return logits.argmax(1)
+        sampled = settings["temperature"] > 0
+        has_top_k = settings["top_k"] < vocab_size
+        filtered = has_top_k | (settings["top_p"] < 1) | (settings["min_p"] > 0)
+        picks = logits.new_empty(len(logits), dtype=torch.long)
+        if not sampled.all():
+            picks = logits.argmax(1)
+        if (rows := np.flatnonzero(sampled & filtered)).size:
+            width = min(settings["top_k"][rows].max() + TIES, CANDIDATES, vocab_size)
+            self._draw(logits, picks, rows, int(width))
+        if (rows := np.flatnonzero(sampled & ~filtered)).size:
+            self._draw(logits, picks, rows, None)
+        return picks
+
+    def settle(self, logits: torch.Tensor, picks: torch.Tensor, rows: np.ndarray) -> None:
+        """Draw these `OPEN` rows from the whole vocabulary, sorted."""
+        for first in range(0, len(rows), SORTED_ROWS):
+            self._draw(logits, picks, rows[first : first + SORTED_ROWS], logits.shape[1])
+
+    def _draw(
+        self, logits: torch.Tensor, picks: torch.Tensor, rows: np.ndarray, width: int | None
+    ) -> None:
+        """Fill in these rows of `picks`, from their `width` likeliest tokens or, unsorted, all."""
+        assert self._settings is not None
+        settings, vocab_size = self._settings[rows], logits.shape[1]
+        arrays = [rows, self._seeds[rows, None], *Filters.arrays(settings)]
+        arrays += [array[rows] for array in self._drawn]
+        index, seeds, floats, top_k, *drawn = upload(arrays, logits.device)
+        filters = Filters.unpack(floats, top_k)
+        own = index if len(rows) < len(logits) else slice(None)
+
+        if width is None:
+            p, ids = (logits[own] / filters.temperature).softmax(1), None
+        elif ((settings["top_p"] < 1) & (settings["top_k"] > width)).any():  # needs the whole mass
+            p, ids = (logits[own] / filters.temperature).softmax(1).topk(width)
+            p = filters.truncate(p)
+        else:
+            values, ids = logits[own].topk(width)
+            p = filters.truncate((values / filters.temperature).softmax(1))
+        is_open = None
+        if width is not None and width < vocab_size:
+            is_open = (p[:, -1:] > 0) | ((top_k > width) & (top_k < vocab_size))
+
+        if drawn:
+            tokens = rejection_sample(p, ids, seeds, Drawn(*drawn), vocab_size)
+        else:
+            _, tokens = draw(p, ids, seeds)
+        picks[index] = (tokens if is_open is None else tokens.masked_fill(is_open, OPEN))[:, 0]
+
+
+class Drawn(NamedTuple):
+    """For each row, the draft to judge by p/q. A row without one has q = 0 and an infinite bar."""
+
+    tokens: torch.Tensor  # [rows, 1]
+    bars: torch.Tensor  # [rows, 1]: q(x) times a uniform number, which p(x) must exceed
+    q_ids: torch.Tensor  # [rows, entries]
+    q_probs: torch.Tensor
+
+
+def draw(
+    weights: torch.Tensor, ids: torch.Tensor | None, seeds: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The winning score and token of each row, each [rows, 1]. Without `ids`, a column is an id."""
+    scores = noise.race_of_all(weights, seeds) if ids is None else noise.race(weights, seeds, ids)
+    best, columns = scores.max(1, keepdim=True)
+    return best, columns if ids is None else ids.gather(1, columns)
+
+
+def rejection_sample(
+    p: torch.Tensor, ids: torch.Tensor | None, seeds: torch.Tensor, drawn: Drawn, vocab_size: int
+) -> torch.Tensor:
+    """A token from each row of `p`, which is used up. It is the draft as often as is possible."""
+    if ids is None:
+        p_x = p.gather(1, drawn.tokens)
+        p.scatter_add_(1, drawn.q_ids, -drawn.q_probs)
+    else:
+        p_x = (p * (ids == drawn.tokens)).sum(1, keepdim=True)
+        p -= (
+            p.new_zeros(len(p), vocab_size)
+            .scatter_add_(1, drawn.q_ids, drawn.q_probs)
+            .gather(1, ids)
+        )
+    best, others = draw(p.clamp_(min=0), ids, seeds)
+    accepted = (drawn.bars < p_x) | (best == 0)  # nothing is left if p = q but for rounding
+    return torch.where(accepted, drawn.tokens, others)
+
+
+def drawn_drafts(work: Sequence[Work]) -> dict[int, Draft]:
+    """By row, the drafts that rejection sampling applies to.
+
+    Those of a tree are not among them: siblings are chosen, not drawn from q.
+    """
+    found, first = {}, 0
+    for item in work:
+        request = item.request
+        if request.proposal and not request.sampler.exact and not request.parents:
+            for row, draft in enumerate(request.proposal, first):
+                if draft.token in draft.q_ids:
+                    found[row] = draft
+        first += item.num_picks
+    return found
+
+
+def _tabulate(drafts: Mapping[int, Draft], seeds: np.ndarray) -> list[np.ndarray]:
+    """The arrays of `Drawn`, or none if there are no such drafts."""
+    if not drafts:
+        return []
+    rows, sizes = list(drafts), np.zeros((len(seeds), 1), np.int64)
+    sizes[rows, 0] = [len(draft.q_ids) for draft in drafts.values()]
+    used = np.arange(sizes.max()) < sizes
+    tokens = np.zeros_like(sizes)
+    tokens[rows, 0] = [draft.token for draft in drafts.values()]
+    q_ids, q_probs = np.zeros(used.shape, np.int64), np.zeros(used.shape, np.float32)
+    q_ids[used] = [token for draft in drafts.values() for token in draft.q_ids]
+    q_probs[used] = [share for draft in drafts.values() for share in draft.q_probs]
+    q_x = (q_probs * (q_ids == tokens)).sum(1)
+    bars = np.where(q_x > 0, q_x * noise.coins(seeds), np.inf).astype(np.float32)
+    return [tokens, bars[:, None], q_ids, q_probs]
+
+
+@torch.inference_mode()
+def warm_up(device: torch.device, vocab_size: int) -> None:
+    """Compile what a GPU's first sampled request would else wait for. One row is a case apart."""
+    for rows in (2, 1) if device.type == "cuda" else ():
+        seeds, *_ = upload([np.zeros((rows, 1), np.int64)], device)
+        draw(torch.ones(rows, vocab_size, device=device), None, seeds)

@@ -1,0 +1,58 @@
+"""The settings of each row of a batch's logits, and the probabilities that they give."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from minispec.engine.sampling.sampler import SETTINGS
+from minispec.engine.work import Work
+
+
+def row_settings(work: Sequence[Work]) -> tuple[np.ndarray, np.ndarray]:
+    """For each pick: its request's `SETTINGS`, and the position of the token to be picked."""
+    counts = np.array([item.num_picks for item in work])
+    rows = np.frombuffer(b"".join([item.request.sampler.row for item in work]), SETTINGS)
+    lasts = counts.cumsum()
+    positions = (np.array([item.end for item in work]) - lasts).repeat(counts)
+    positions += np.arange(1, len(positions) + 1)
+    for item, last in zip(work, lasts.tolist(), strict=True):
+        if item.tree:
+            positions[last - item.num_picks : last] = [v.position + 1 for v in item.tree.views]
+    return rows.repeat(counts), positions
+
+
+class Filters(NamedTuple):
+    """On the device, each [rows, 1]."""
+
+    temperature: torch.Tensor
+    top_p: torch.Tensor
+    min_p: torch.Tensor
+    top_k: torch.Tensor
+
+    @staticmethod
+    def arrays(settings: np.ndarray) -> list[np.ndarray]:
+        """What to upload for `unpack`."""
+        top_p = np.where(settings["top_p"] < 1, settings["top_p"], 2)  # no rounding may reach it
+        floats = np.stack([settings["temperature"], top_p, settings["min_p"]])
+        return [floats[..., None], settings["top_k"][:, None].copy()]
+
+    @classmethod
+    def unpack(cls, floats: torch.Tensor, top_k: torch.Tensor) -> Self:
+        temperature, top_p, min_p = floats
+        return cls(temperature, top_p, min_p, top_k)
+
+    def truncate(self, probs: torch.Tensor) -> torch.Tensor:
+        """Apply top-k, top-p and min-p to the likeliest tokens [rows, candidates], best first.
+
+        Tokens that tie with the last one kept are kept too. Where top-k reaches past the
+        candidates, top-p takes `probs` as shares of the whole.
+        """
+        width = probs.shape[1]
+        totals, last = probs.cumsum(1), self.top_k.clamp(max=width) - 1
+        mass = torch.where(self.top_k <= width, totals.gather(1, last), 1.0)
+        last = last.minimum((totals < self.top_p * mass).sum(1, keepdim=True))
+        floor = probs.gather(1, last).maximum(probs[:, :1] * self.min_p)
+        kept = torch.where(probs >= floor, probs, 0.0)
+        return kept / kept.sum(1, keepdim=True)

@@ -1,0 +1,109 @@
+"""One remote drafter as its target knows it: its sessions, its health and its timing."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from minispec.net.link import Peer
+from minispec.net.messages import Reply, Update, Updates
+from minispec.spec.meter import Meter
+from minispec.spec.target.breaker import Breaker
+from minispec.spec.target.mirror import Mirror
+
+MESSAGE_TOKENS = 1_000_000  # at most 5 bytes each, which keeps a message within its limit
+
+
+@dataclass
+class Stopwatch:
+    """Times the answer to one update of a session that has no drafts, waited for or not."""
+
+    mirror: Mirror
+    round: int
+    asked_s: float
+    wanted: int  # drafts
+    had_read: bool  # else the time is that of reading the context
+    repair: bool  # the drafter starts from scratch; else its guesses may be under way
+    count: int = 0  # of drafts so far
+    elapsed_s: float = 0.0  # until they came
+
+
+@dataclass(eq=False)
+class RemoteDrafter:
+    peer: Peer
+    breaker: Breaker
+    meter: Meter
+    mirrors: dict[int, Mirror] = field(default_factory=dict)  # by session
+    updates: list[Update] = field(default_factory=list)  # not sent yet
+    released: list[int] = field(default_factory=list)
+    full_until_s: float = -math.inf
+    stopwatch: Stopwatch | None = None
+    answered_s: float = math.inf  # the last timed answer's time for all its drafts, until judged
+    overdue: bool = False
+
+    def messages(self, bottleneck: bool) -> Iterator[Updates]:
+        """Its news: one message, unless prompts make that too large."""
+        message, size = Updates([], self.released, bottleneck), 0
+        for update in self.updates:
+            weight = len(update.append)
+            weight += 3 * len(update.settings.logit_bias) if update.settings else 0
+            if size and size + weight > MESSAGE_TOKENS:
+                yield message
+                message, size = Updates([], [], bottleneck), 0
+            message.updates.append(update)
+            size += weight
+        if message.updates or message.release:
+            yield message
+        self.updates, self.released = [], []
+
+    def release(self, mirror: Mirror) -> None:
+        mirror.live = False
+        del self.mirrors[mirror.session]
+        self.released.append(mirror.session)
+        if self.stopwatch and self.stopwatch.mirror is mirror:
+            self.stopwatch = None
+
+    def start_timing(self, wanted: int, now_s: float) -> None:
+        """Time one of the updates that are about to be sent, a repair if there is one."""
+        asked = (self.mirrors.get(update.session) for update in self.updates if update.ahead)
+        empty = [m for m in asked if m and not m.drafts and m.has_read]
+        if self.stopwatch or not empty or not wanted:
+            return
+        mirror = next((m for m in empty if m.rollback and m.heard), empty[0])
+        wanted, repair = min(wanted, mirror.request.room), mirror.rollback and mirror.heard
+        self.stopwatch = Stopwatch(mirror, mirror.round, now_s, wanted, mirror.heard, repair)
+
+    def time(self, watch: Stopwatch, reply: Reply, at_s: float) -> None:
+        """Take a reply for the session that is being timed."""
+        count = reply.omitted + len(reply.guesses)
+        if reply.status == "reading":
+            self.stopwatch, self.answered_s = None, at_s - watch.asked_s
+        elif reply.round >= watch.round and count > watch.count:
+            if watch.had_read and not watch.count:
+                self.meter.reply_s.add(at_s - watch.asked_s)
+            watch.count, watch.elapsed_s = count, at_s - watch.asked_s
+            if count >= watch.wanted:
+                self.stop_timing(at_s)
+
+    def stop_timing(self, now_s: float) -> None:
+        """Record what the stopwatch has seen. One that has seen nothing yet runs on."""
+        if not (watch := self.stopwatch):
+            return
+        if watch.count:
+            self.stopwatch = None
+            missing = max(0, watch.wanted - watch.count)  # each would have taken another step
+            self.answered_s = watch.elapsed_s + missing * self.meter.step_s.value
+            if watch.repair:
+                self.meter.draft_s.add(self.answered_s / (watch.count + missing))
+            return
+        so_far_s = now_s - watch.asked_s  # both times are at least what has passed
+        if so_far_s > self.meter.reply_s.value:
+            self.meter.reply_s.add(so_far_s)
+        if watch.repair and so_far_s / watch.wanted > self.meter.draft_s.value:
+            self.meter.draft_s.add(so_far_s / watch.wanted)
+
+    def note_overdue(self) -> None:
+        """Call between passes. A stopwatch that still runs has had no answer for a whole one."""
+        if self.stopwatch or self.overdue:
+            self.overdue = bool(self.stopwatch)
+            for mirror in self.mirrors.values():
+                mirror.overdue = self.overdue

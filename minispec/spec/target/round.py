@@ -1,0 +1,192 @@
+"""The round, the same for every policy: plan, wait while the plan says, verify, measure."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from minispec.config import SpeculativeConfig
+from minispec.engine.proposer import Proposer, Step
+from minispec.engine.request import Request
+from minispec.spec.meter import Meter
+from minispec.spec.plan import Offer, Plan
+from minispec.spec.policy import make_policy
+from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.trace import Trace
+
+if TYPE_CHECKING:  # the planner runs rounds without torch
+    from minispec.engine.core import Engine
+
+PLAIN = Plan("plain", 0)
+
+
+class Round(Proposer, ABC):
+    """A subclass says where the drafts come from: over a link, or from a model in this process."""
+
+    on_demand = False  # drafts are made only while the target waits
+
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self.config = config
+        self.policy = make_policy(config.policy)
+        self.trace = Trace(config.trace)
+        self.meter = Meter(config.num_drafts)
+        self.measured = self.meter.measurements(0.0, 0)
+        self.plan = PLAIN
+        self.mirrors: dict[Request, Mirror] = {}
+        self.modes: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
+        self.clock: Callable[[], float]
+        self.num_decoding: Callable[[], int]
+        self._sessions = itertools.count()
+        self._sitting_out: set[Request] = set()
+        self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
+        self._waited_s = 0.0
+
+    def attach(self, engine: "Engine") -> None:
+        self.clock, self.meter.padded = engine.clock, engine.runner.padded
+        self.num_decoding = lambda: engine.scheduler.num_decoding
+
+    def propose(self, requests: Sequence[Request]) -> None:
+        for timeout_s in self.run(requests):
+            self.receive(timeout_s)
+
+    def run(self, requests: Sequence[Request]) -> Iterator[float]:
+        """Set the proposals. Each value is a wait: go on after that long, or when drafts come."""
+        self.plan, self._waited_s, self._sitting_out = PLAIN, 0.0, set()
+        if not (mirrors := self._place(requests)):
+            return
+        started_s = self.clock()
+        self.plan = plan = self._make_plan(mirrors)
+        if plan.resting:
+            return
+        verified = mirrors if self.on_demand else self._take_turns(mirrors)
+
+        offers = self._look(verified)
+        waits = plan.patience(offers, self._first_draft_s) > 0
+        if waits:
+            self._ask(verified, [plan.reach(offer, None) for offer in offers])
+            offers = yield from self._wait(verified, offers)
+        lengths = self._lengths(offers)
+        for mirror, length in zip(verified, lengths, strict=True):
+            mirror.request.proposal = mirror.drafts[:length]
+        self._verifying(verified, offers, lengths, waits)
+        self._waited_s = self.clock() - started_s
+
+    def sitting_out(self) -> Container[Request]:
+        return self._sitting_out
+
+    def observe(self, step: Step) -> None:
+        pairs = [(self.mirrors[o.request], o) for o in step.outcomes if o.request in self.mirrors]
+        self.meter.calibration.record(
+            [(m.drafts, o.drafted, o.accepted) for m, o in pairs if m.drafts]
+        )
+        for mirror, _ in pairs:
+            mirror.advance()
+        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
+        spent_s = self._spent_s(step)
+        self.meter.record(step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens)
+        self.modes[self.mode] += 1
+        self.trace.round(step, mode=self.mode, drafter_steps=self._drafter_steps, **self._traced())
+        self._drafter_steps = []
+
+    def close(self) -> None:
+        self.trace.close()
+
+    @property
+    def mode(self) -> str:
+        return self.plan.mode
+
+    def _make_plan(self, mirrors: list[Mirror]) -> Plan:
+        rollbacks = len(mirrors) if self.on_demand else sum([m.rollback for m in mirrors])
+        self.measured = self.meter.measurements(
+            rollbacks / len(mirrors),
+            len(mirrors),
+            others=self.num_decoding() - len(mirrors),
+            reading=not any(mirror.has_read for mirror in mirrors),
+        )
+        plan = self.policy.plan(self.measured)
+        if not plan.resting:
+            self.counts.update(requests=len(mirrors), rollbacks=rollbacks)
+        return plan
+
+    def _take_turns(self, mirrors: list[Mirror]) -> list[Mirror]:
+        """Those that this pass verifies. The drafter guesses for the others meanwhile."""
+        verified = self.plan.verified(sorted(mirrors, key=lambda mirror: mirror.verified_s))
+        if len(verified) < len(mirrors):
+            now_s, chosen = self.clock(), set(verified)
+            for mirror in verified:
+                mirror.verified_s = now_s
+            others = [mirror for mirror in mirrors if mirror not in chosen]
+            self._sitting_out = {mirror.request for mirror in others}
+            self._ask(others, [self.plan.reach(offer, None) for offer in self._look(others)])
+        return verified
+
+    def _look(self, mirrors: list[Mirror]) -> list[Offer]:
+        limit, calibration = self.plan.num_drafts, self.meter.calibration
+        return [mirror.offer(limit, calibration, self.on_demand) for mirror in mirrors]
+
+    def _wait(
+        self, mirrors: list[Mirror], offers: list[Offer]
+    ) -> Generator[float, None, list[Offer]]:
+        """Until the plan has no more patience, or the cap is reached. Returns the last offers."""
+        now_s = self.clock()
+        deadline_s, due_s = now_s + self._cap_s, now_s + self._first_draft_s
+        # Drafts that are late are expected to take as long again.
+        while (patience_s := self.plan.patience(offers, abs(due_s - now_s))) > 0:
+            if now_s >= deadline_s:
+                self._gave_up(mirrors, offers)
+                break
+            yield min(patience_s, deadline_s - now_s)
+            before, offers, now_s = offers, self._look(mirrors), self.clock()
+            if sum([o.coming for o in offers]) < sum([o.coming for o in before]):
+                due_s = now_s + self.meter.step_s.value
+        return offers
+
+    def _lengths(self, offers: list[Offer]) -> list[int]:
+        pairs = zip(self.plan.lengths(offers), offers, strict=True)
+        return [max(0, min(length, len(offer.chances))) for length, offer in pairs]
+
+    def _open(self, request: Request) -> Mirror:
+        if not getattr(self.policy, "rejection_sampling", False):
+            request.sampler.share_key()
+        self.mirrors[request] = Mirror(request, next(self._sessions) % 2**31)
+        return self.mirrors[request]
+
+    @abstractmethod
+    def receive(self, timeout_s: float) -> None:
+        """Take in the next drafts, if they come in time."""
+
+    @abstractmethod
+    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+        """Open the sessions that are missing, and return those of these requests."""
+
+    @abstractmethod
+    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
+        """Have the drafter guess this far past each request's committed tokens."""
+
+    @property
+    @abstractmethod
+    def _first_draft_s(self) -> float:
+        """From asking to the first drafts."""
+
+    @property
+    @abstractmethod
+    def _cap_s(self) -> float:
+        """The longest wait."""
+
+    @abstractmethod
+    def _spent_s(self, step: Step) -> float:
+        """What speculating added to this round, beside the pass."""
+
+    @abstractmethod
+    def _traced(self) -> dict[str, Any]:
+        """The fields of the trace that differ with the drafter."""
+
+    def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+        """The cap ended a wait."""
+
+    def _verifying(
+        self, mirrors: list[Mirror], offers: list[Offer], lengths: list[int], waited: bool
+    ) -> None:
+        """The pass is about to verify this many drafts of each."""

@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/python tools/demo.py --target $(TARGET) --drafter $(DRAFTER)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not gpu"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -20,14 +20,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs 80 GB of GPU memory: both models share the first GPU.
-test-gpu: $(READY)
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: PyTorch sees no GPU')"
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python -m minispec.bench run --model tools/configs/Qwen3-32B \
-		--draft-model tools/configs/Qwen3-0.6B --load-format dummy --synthetic-acceptance 0.8 \
-		--dataset random --methods plain,hybrid,auto --concurrency 1,16 --num-prompts 16 \
-		--max-num-seqs 16 --max-num-batched-tokens 1024 --max-model-len 4096 --output bench-results
+# Offline, with the Python that is there. The 32B shape needs 80 GB of GPU memory.
+test-gpu:
+	$(PYTHON) tools/gpu_check.py
 
 # torch goes first and alone, so that pip does not weigh other builds of it.
 $(READY): pyproject.toml constraints.txt

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
-from minispec.engine.device.hardware import choose_device, split_cores
+from minispec.engine.device import hardware
+from minispec.engine.device.memory import divide_gpu
 from minispec.engine.proposer import Proposer
 from minispec.net.security import is_local, read_keys
 from minispec.net.transport import Dialer, Listener
@@ -24,10 +25,15 @@ def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine
     beside_drafter = speculative.method == "remote" and (
         speculative.model or is_local(speculative.listen or "")
     )
-    if beside_drafter and config.threads is None and choose_device(config.device).type == "cpu":
-        ours, theirs = split_cores(config.tensor_parallel_size)
+    if (
+        beside_drafter
+        and config.threads is None
+        and hardware.choose_device(config.device).type == "cpu"
+    ):
+        ours, theirs = hardware.split_cores(config.tensor_parallel_size)
         config = dataclasses.replace(config, threads=ours)
         speculative = dataclasses.replace(speculative, threads=speculative.threads or theirs)
+    config, speculative = share_gpu(config, speculative)
     proposer = build_proposer(config, speculative)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(proposer.close)
@@ -38,11 +44,36 @@ def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine
     return engine
 
 
+def share_gpu(
+    config: EngineConfig, speculative: SpeculativeConfig
+) -> tuple[EngineConfig, SpeculativeConfig]:
+    """Size the pools of a target and a draft model together, if they are to be on one GPU."""
+    if not speculative.model or not speculative.shares_gpu(config):
+        return config, speculative
+    sized = speculative.gpu_memory_utilization or (
+        config.num_kv_blocks and speculative.num_kv_blocks
+    )
+    if sized or config.simulated_pass_ms or speculative.simulated_pass_ms:
+        return config, speculative
+    drafter = speculative.engine_config(config)
+    device = hardware.choose_device(drafter.device)
+    if device.type == "cpu":
+        return config, speculative
+    config, drafter = divide_gpu(config, drafter, device, speculative.method == "remote")
+    return config, dataclasses.replace(speculative, num_kv_blocks=drafter.num_kv_blocks)
+
+
 def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
     beside_target = sum(is_local(address) for address in drafter.target)
     keys = read_keys(config.cluster_secret_file)
-    if beside_target and config.threads is None and choose_device(config.device).type == "cpu":
-        config = dataclasses.replace(config, threads=split_cores(1, config.tensor_parallel_size)[1])
+    if (
+        beside_target
+        and config.threads is None
+        and hardware.choose_device(config.device).type == "cpu"
+    ):
+        config = dataclasses.replace(
+            config, threads=hardware.split_cores(1, config.tensor_parallel_size)[1]
+        )
     service = DraftService(Engine(config), drafter, Dialer(drafter.target, keys))
     service.link.start()
     return service

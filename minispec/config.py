@@ -1,6 +1,7 @@
 """The settings behind both the command-line flags and `LLM`'s keywords."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -14,7 +15,13 @@ from minispec.spec.policy import make_policy
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DRAFTS, AUTO_DRAFTS = 3, Auto.default_num_drafts
 BRANCHES = 8
-SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU
+SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU, unless they divide it
+ATTENTION_BACKENDS = ("auto", "sdpa", "triton", "flash")
+
+
+def _gpu_index(device: str) -> int | None:
+    match = re.fullmatch(r"auto|cuda(?::([0-9]+))?", device)
+    return int(match[1] or 0) if match else None
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,9 @@ class EngineConfig(Config):
         None, "tokens in a KV block (default: 16, or 256 with flash-attn)", ge=1
     )
     num_kv_blocks: int | None = option(None, "size of the KV pool (default: by free memory)", ge=1)
-    gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", gt=0, le=1)
+    gpu_memory_utilization: float = option(
+        0.9, "share of the GPU's memory to use, with a --draft-model on the same GPU", gt=0, le=1
+    )
     clip_model_len: bool = option(False, "lower a too large max_model_len instead of refusing it")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
     enforce_eager: bool = option(False, "run without CUDA graphs")
@@ -74,6 +83,10 @@ class EngineConfig(Config):
     simulated_pass_ms: str | None = option(
         None, "for benchmarks: no model, but a device busy this long by tokens, like 1:20,256:25"
     )
+    attention_backend: str = option(
+        "auto", "auto is triton on a GPU and sdpa on a CPU", choices=ATTENTION_BACKENDS
+    )
+    drafts_only: bool = option(False, flag=None)  # it has no users, and needs less in reserve
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,7 +141,7 @@ class SpeculativeConfig(Config):
     dtype: str | None = option(None, "for --draft-model", choices=DTYPES, flag="draft-dtype")
     gpu_memory_utilization: float | None = option(
         None,
-        f"for --draft-model (default: {SHARED_GPU_UTILIZATION} on the target's GPU)",
+        "a share of its own for --draft-model (default: on the target's GPU, part of the target's)",
         gt=0,
         le=1,
         flag="draft-gpu-memory-utilization",
@@ -178,11 +191,17 @@ class SpeculativeConfig(Config):
             synthetic_acceptance=self.synthetic_acceptance,
         )
 
+    def shares_gpu(self, target: EngineConfig) -> bool:
+        """Whether `model` would be on one of the target's GPUs, on a machine that has any."""
+        ours, first = _gpu_index(self.device or target.device), _gpu_index(target.device)
+        if ours is None or first is None:
+            return False
+        return first <= ours < first + target.tensor_parallel_size
+
     def engine_config(self, target: EngineConfig) -> EngineConfig:
         """The settings of the engine that runs `model`."""
         assert self.model
-        beside_target = self.device in (None, target.device)
-        share = SHARED_GPU_UTILIZATION if beside_target else target.gpu_memory_utilization
+        share = SHARED_GPU_UTILIZATION if self.shares_gpu(target) else target.gpu_memory_utilization
         inherited = ("device", "threads", "dtype", "block_size", "max_model_len", "max_num_seqs")
         return EngineConfig(
             self.model,
@@ -196,6 +215,8 @@ class SpeculativeConfig(Config):
             cluster_secret_file=target.cluster_secret_file,
             seed=target.seed,
             simulated_pass_ms=self.simulated_pass_ms,
+            attention_backend="auto" if self.device == "cpu" else target.attention_backend,
+            drafts_only=True,
             **{name: getattr(self, name) or getattr(target, name) for name in inherited},
         )
 

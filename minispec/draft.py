@@ -1,6 +1,7 @@
 """Serve a small model to its own users, and draft for targets with the time that it has spare."""
 
 import argparse
+import dataclasses
 import logging
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ def main() -> None:
     args = parser.parse_args()
     config, drafter = from_flags(EngineConfig, args), from_flags(DrafterConfig, args)
     if args.owner_folder:
-        _draft_for_owner(config, drafter, args.owner_folder)
+        _draft_for_owner(dataclasses.replace(config, drafts_only=True), drafter, args.owner_folder)
     else:
         _serve(config, drafter, from_flags(ServerConfig, args))
 

@@ -10,11 +10,11 @@ import torch
 
 from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
-from minispec.engine.device import backends, hardware
-from minispec.engine.device.gpu_attention import BatchedAttention
-from minispec.engine.device.graphs import Graphs, cuda_recorder
+from minispec.engine.device import backends, hardware, memory
+from minispec.engine.device.graphs import CudaRecorder, Graphs
+from minispec.engine.device.limits import Limits, max_picks, model_len
 from minispec.engine.device.ranks import Ranks
-from minispec.engine.device.transfer import Download
+from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles, first_line
@@ -25,7 +25,7 @@ from minispec.errors import ConfigError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-MIN_PICKS = 1024  # rows of logits that a step may sample from, however few its sequences
+NOT_GIVEN = 2**62
 
 
 class Runner:
@@ -34,14 +34,9 @@ class Runner:
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks | None = None) -> None:
         self.arch = read_architecture(files)
         check_divisible(self.arch, config.tensor_parallel_size)
-        wanted_len = config.max_model_len or self.arch.max_positions
-        self.max_model_len = min(wanted_len, self.arch.max_positions)
-        if wanted_len > self.max_model_len and not config.clip_model_len:
-            raise ConfigError(
-                f"max_model_len {wanted_len} exceeds the {self.arch.max_positions} "
-                f"positions of {config.model}"
-            )
-        self.max_picks = max(MIN_PICKS, 4 * config.max_num_seqs)
+        self.max_model_len = model_len(config, self.arch)
+        self.max_picks = max_picks(config)
+        self.graphs: Graphs | None = None
         made_up = config.load_format == "dummy" or config.simulated_pass_ms
         weights = None if made_up else SafetensorsWeights(files)
         self.ranks = ranks or (Ranks.form(config) if config.tensor_parallel_size > 1 else None)
@@ -63,11 +58,11 @@ class Runner:
         return self.device.type != "cpu"
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Download:
-        return Download(tensors)
+        return Download(tensors, self._check_collectives if self.ranks else None)
 
     def padded(self, tokens: np.ndarray) -> np.ndarray:
         """How many tokens the device computes for passes of these sizes."""
-        return tokens
+        return self.graphs.padded(tokens) if self.graphs else tokens
 
     def check_ranks(self) -> None:
         """Raise if a rank has died. An idle engine would not notice otherwise."""
@@ -78,17 +73,25 @@ class Runner:
     def run_shard(self, batch: Batch) -> torch.Tensor:
         # Asking packed weights for a `__torch_function__` throws a C++ exception in every call.
         with torch._C.DisableTorchFunction(), hardware.current(self.device):
+            if batch.moves:
+                self.attention.move(batch.moves)
             hidden = self.graphs.run(batch) if self.graphs else None
             if hidden is None:
-                inputs = torch.tensor([batch.tokens, batch.positions()]).to(self.device)
-                rows = torch.tensor(batch.logit_rows, dtype=torch.long).to(self.device)
-                hidden = self.model(inputs[0], inputs[1], self.attention.prepare(batch))[rows]
-            return self.model.logits(hidden)
+                hidden = self.model(*self.attention.prepare(batch))
+            rows = np.array(batch.logit_rows, np.int64)
+            return self.model.logits(hidden.index_select(0, *upload([rows], self.device)))
 
     def close(self) -> None:
+        self.graphs = None  # NCCL waits for the graphs that hold its collectives to be deleted
         if self.ranks:
             self._failure = self._failure or "the engine is closed"
             self.ranks.close()
+
+    def _check_collectives(self) -> None:
+        """An aborted collective lets the pass run on, with results that mean nothing."""
+        if self.ranks and self.ranks.aborted:
+            self._failure = "a tensor-parallel rank has failed: a collective was aborted"
+            raise UnavailableError(self._failure)
 
     @contextlib.contextmanager
     def _in_step_with_ranks(self, batch: Batch) -> Iterator[None]:
@@ -109,63 +112,78 @@ class Runner:
     def _load(self, config: EngineConfig, weights: Weights | None) -> None:
         started, ranks = time.monotonic(), self.ranks
         place = (ranks.local_rank, ranks.local_size) if ranks else (0, 1)
-        self.device = hardware.choose_device(config.device, *place)
-        on_cpu = self.device.type == "cpu"
-        self.max_batched_tokens = config.max_num_batched_tokens or (512 if on_cpu else 8192)
+        self.device = device = hardware.choose_device(config.device, *place)
+        self.limits = Limits.of(config, self.arch, device)
+        self.max_batched_tokens = self.limits.batched_tokens
         if config.threads or ranks:
             torch.set_num_threads(config.threads or max(1, hardware.count_cores() // place[1]))
-        kernels = choose_kernels(self.device, config.dtype, config.quantization)
-        name, make_attention, self.block_size = backends.choose_attention(
-            kernels, config.block_size
-        )
+        kernels = choose_kernels(device, config.dtype, config.quantization)
+        backend = backends.choose_backend(config, kernels)
+        self.block_size = backend.block_size
         precision = kernels.packing or str(kernels.dtype).removeprefix("torch.")
         log.info(
-            "loading %s on %s: %s weights, %s attention", config.model, self.device, precision, name
+            "loading %s on %s: %s weights, %s attention",
+            *(config.model, device, precision, backend.name),
         )
-        with hardware.current(self.device):
-            shard = ranks.connect(self.device) if ranks else Shard()
-            try:
-                self.model = Decoder(
-                    self.arch, weights or DummyWeights(self.device), kernels, shard
-                )
-            except torch.OutOfMemoryError as error:
-                raise ConfigError(
-                    f"{config.model} does not fit on {self.device}; raise tensor_parallel_size"
-                ) from error
+        with hardware.current(device):
+            shard = ranks.connect(device) if ranks else Shard()
+            held = memory.held_bytes(device)
+            drafter = config.drafts_only
+            remedy = "move it with --draft-device" if drafter else "raise --tensor-parallel-size"
+            with _must_fit(f"{config.model} does not fit on {device}; {remedy}"):
+                self.model = Decoder(self.arch, weights or DummyWeights(device), kernels, shard)
             hardware.return_freed_memory()
-            if on_cpu:
+            if device.type == "cpu":
                 hardware.use_huge_pages()
-            if ranks:
-                ranks.smallest(0)  # loading may take each a different time; a step may not
-            self._allocate(config, make_attention)
+            with _must_fit(
+                f"a step of {config.model} does not fit on {device}; lower "
+                "--max-num-batched-tokens, --gpu-memory-utilization or --num-kv-blocks"
+            ):
+                self._allocate(config, backend, memory.held_bytes(device) - held)
+                self._warm_up(config, backend)
         log.info("loaded in %.1f s", time.monotonic() - started)
 
-    def _allocate(self, config: EngineConfig, make: backends.MakeAttention) -> None:
-        model, size = self.model, self.block_size
-        block_bytes = model.cache_shape.elements_per_token * size * model.kernels.dtype.itemsize
-        if not (blocks := config.num_kv_blocks):
-            budget = backends.pool_bytes(config, model, make, size, self.max_batched_tokens)
-            useful = 2 * config.max_num_seqs * -(-self.max_model_len // size)
-            blocks = max(1, min(useful, budget // block_bytes))
-        self.num_blocks = self.ranks.smallest(blocks) if self.ranks else blocks
-        gigabytes = self.num_blocks * block_bytes / 1e9
+    def _allocate(self, config: EngineConfig, backend: backends.Backend, weights: int) -> None:
+        # Measuring is a collective, so all ranks do it or none. They also wait here for each
+        # other, as loading may take each a different time, and a step may not.
+        model, blocks = self.model, self._smallest(config.num_kv_blocks or NOT_GIVEN)
+        if blocks == NOT_GIVEN:
+            blocks = self._smallest(
+                memory.pool_blocks(config, model, backend, self.limits, weights)
+            )
+        self.num_blocks, tokens = blocks, blocks * self.block_size
+        gigabytes = (
+            tokens * model.cache_shape.elements_per_token * model.kernels.dtype.itemsize / 1e9
+        )
         try:
-            self.attention = make(model.cache_shape, self.num_blocks, size, model.kernels)
+            self.attention = backend.make(model.cache_shape, blocks, self.block_size, model.kernels)
         except (OSError, OverflowError, torch.OutOfMemoryError) as error:
             raise ConfigError(
                 f"num_kv_blocks {blocks} needs {gigabytes:.1f} GB, too much"
             ) from error
-        self.graphs = None
-        if not config.enforce_eager and backends.can_graph(model):
-            assert isinstance(self.attention, BatchedAttention)
-            self.graphs = Graphs(model, self.attention, cuda_recorder())
-        log.info(
-            "the KV cache holds %d tokens (%.1f GB when full)", self.num_blocks * size, gigabytes
-        )
+        log.info("the KV cache holds %d tokens (%.1f GB when full)", tokens, gigabytes)
+
+    @torch.inference_mode()
+    def _warm_up(self, config: EngineConfig, backend: backends.Backend) -> None:
+        """Compile and record now: a policy would take that time for the cost of a pass."""
+        if self.device.type != "cuda":
+            return
+        if backends.can_graph(config, self.model, backend):
+            self.graphs = Graphs(self.model, self.attention, self.limits, CudaRecorder())
+            log.info("recorded graphs for steps of up to %d tokens", self.graphs.sizes[-1])
+        batch = Batch()
+        batch.add([0], 0, [0], 1)
+        self.run_shard(batch)
+        torch.cuda.synchronize()
+        memory.held_bytes(self.device)
+
+    def _smallest(self, value: int) -> int:
+        return self.ranks.smallest(value) if self.ranks else value
 
 
-def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Fetch several small tensors in one transfer, as float32."""
-    flat = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu()
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+@contextlib.contextmanager
+def _must_fit(message: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(message) from error

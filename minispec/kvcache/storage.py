@@ -17,3 +17,8 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         with contextlib.suppress(OSError):  # a kernel built without them
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def copy_slots(cache: torch.Tensor, moves: torch.Tensor) -> None:
+    """Slots are the third dimension of `cache`. `moves` is [count, 2]: sources, destinations."""
+    cache.index_copy_(2, moves[:, 1], cache.index_select(2, moves[:, 0]))

@@ -1,41 +1,131 @@
-"""Paged attention against the textbook formula, however the blocks lie."""
+"""Each attention back end against the textbook. The Triton kernels run in Triton's interpreter."""
 
+import functools
+import itertools
+import math
+import random
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from minispec.engine.batch import Batch
-from minispec.engine.device import attention
-from minispec.engine.device.attention import CacheShape, InPlaceAttention
+from minispec.engine.batch import Batch, Move
+from minispec.engine.device import layout, sdpa
+from minispec.engine.device.attention import CacheShape
+from minispec.engine.device.flash import FlashAttention
+from minispec.engine.device.paged import TritonAttention
+from minispec.engine.device.sdpa import SdpaAttention
 from minispec.engine.model.linear import Kernels
+from tests.support.attention import by_slot, make_batch, random_batch, random_span, worst_error
 
+CPU = torch.device("cpu")
+EXACT, HALF = Kernels(CPU, torch.float32), Kernels(CPU, torch.float16)
 SHAPE = CacheShape(num_layers=2, num_heads=6, num_kv_heads=2, head_dim=8)
-TABLES = [[0, 1, 2, 3, 4], [9, 10, 11, 6, 7], [19, 17, 15, 13, 12]]
-
-
-def textbook(q, kv):
-    k, v = (half.repeat_interleave(3, 1) for half in kv.chunk(2, 1))
-    scores = torch.einsum("ihd,jhd->hij", q, k) / 8**0.5
-    scores += torch.full(scores.shape[1:], -torch.inf).triu(1)
-    return torch.einsum("hij,jhd->ihd", scores.softmax(-1), v).flatten(1)
-
-
-def check(backend, block_size, schedule=((9, 3, 11), (1, 1, 1), (4, 1, 5), (1, 13, 1))):
-    """Three sequences advance together, each by the given numbers of tokens."""
-    generator = torch.Generator().manual_seed(0)
-    q, kv = (torch.randn(3, 5 * block_size, heads, 8, generator=generator) for heads in (6, 4))
-    expected, done = [textbook(*pair) for pair in zip(q, kv, strict=True)], [0, 0, 0]
-    for counts in schedule:
-        batch, parts = Batch(), []
-        for index, count in enumerate(counts):
-            batch.add([0] * count, done[index], TABLES[index], 0)
-            parts.append((index, slice(done[index], done[index] + count)))
-            done[index] += count
-        inputs = [torch.cat([tensor[part] for part in parts]) for tensor in (q, kv)]
-        wanted = torch.cat([expected[index][rows] for index, rows in parts])
-        torch.testing.assert_close(backend.prepare(batch)(1, *inputs), wanted)
 
 
 @pytest.mark.parametrize("threshold", [0, 10**9], ids=["merged", "copied"])
-def test_in_place_attention(threshold, monkeypatch):
-    monkeypatch.setattr(attention, "MERGE_ABOVE_ELEMENTS", threshold)
-    check(InPlaceAttention(SHAPE, 20, 4, Kernels(torch.device("cpu"), torch.float32)), 4)
+@pytest.mark.parametrize("seed", range(3))
+def test_sdpa(seed, threshold, monkeypatch):
+    monkeypatch.setattr(sdpa, "MERGE_ABOVE_ELEMENTS", threshold)
+    assert worst_error(SdpaAttention, SHAPE, EXACT, 4, *random_batch(seed, 4, 300, 40)) < 1e-5
+
+
+def test_sdpa_as_it_reads_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(SdpaAttention, "_cpu_reader", SdpaAttention._gpu_reader)
+    assert worst_error(SdpaAttention, SHAPE, EXACT, 4, *random_batch(0, 4, 300, 40)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "block_size", "kernels"),
+    [
+        (6, 2, 8, 4, EXACT),
+        (2, 2, 24, 5, EXACT),
+        (5, 1, 128, 16, HALF),
+        (4, 2, 64, 256, HALF),
+        (16, 1, 16, 1, HALF),
+    ],
+)
+def test_triton_on_mixed_batches(heads, kv_heads, dim, block_size, kernels):
+    shape, batch = CacheShape(2, heads, kv_heads, dim), random_batch(heads, block_size, 300, 16)
+    error = worst_error(TritonAttention, shape, kernels, block_size, *batch, normed=heads != 5)
+    assert error < (1e-5 if kernels is EXACT else 3e-3)
+
+
+def test_triton_on_a_tree_of_256_nodes():
+    rng = random.Random(0)
+    batch = make_batch([random_span(rng, "tree", 200, 256)], 16, rng)
+    assert worst_error(TritonAttention, CacheShape(2, 1, 1, 16), HALF, 16, *batch) < 3e-3
+
+
+def test_triton_splits_one_long_context_as_far_as_it_can():
+    batch, pool = make_batch([(4200, 2, None), (3, 1, None)], 16, random.Random(0))
+    shape = CacheShape(2, 2, 1, 16)
+    pieces = TritonAttention(shape, pool, 16, HALF).planner.lay_out(batch).pieces
+    assert len(pieces) == layout.MAX_SPLITS + 1
+    assert worst_error(TritonAttention, shape, HALF, 16, batch, pool) < 3e-3
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40_000), st.integers(1, 40)), min_size=1, max_size=60),
+    st.sampled_from([1, 8, 12]),
+    st.sampled_from([1, 7, 66]),
+)
+def test_pieces_fit_the_grid_and_the_room_for_partial_results(spans, tile_tokens, busy_pieces):
+    planner, batch = layout.Planner(4096, tile_tokens, busy_pieces), Batch()
+    for start, size in spans:
+        batch.add([0] * size, start, range(10), 0)
+    pieces = planner.lay_out(batch).pieces
+    assert len(pieces) <= planner.max_pieces(len(batch.tokens), len(spans))
+    assert (np.flatnonzero(pieces[:, layout.PARTS] > 1) < planner.max_split_pieces).all()
+    assert pieces[pieces[:, layout.PART] == 0, layout.COUNT].sum() == len(batch.tokens)
+
+
+@pytest.mark.parametrize("make", [SdpaAttention, TritonAttention])
+def test_moves_read_all_before_they_write(make):
+    backend = make(SHAPE, 3, 4, EXACT)
+    backend.cache.normal_()
+    before = by_slot(backend).clone()
+    backend.move([Move(9, 1), Move(1, 2), Move(2, 9)])
+    assert torch.equal(by_slot(backend), before[[0, 9, 1, 3, 4, 5, 6, 7, 8, 2, 10, 11]])
+
+
+def documented_varlen(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, block_table
+):
+    """`flash_attn_varlen_func` with a block table, written from its documentation."""
+    assert k.shape == v.shape and k.shape[1] % 256 == 0 and causal
+    assert all(t.dtype == torch.int32 for t in (cu_seqlens_q, cu_seqlens_k, block_table))
+    assert cu_seqlens_q.is_contiguous() and cu_seqlens_k.is_contiguous()
+    assert all(t.stride(-1) == 1 for t in (q, k, v, block_table))
+    assert len(block_table) == len(cu_seqlens_q) - 1 and cu_seqlens_q[-1] == len(q)
+    outputs = []
+    bounds = zip(
+        itertools.pairwise(cu_seqlens_q.tolist()), cu_seqlens_k.diff().tolist(), strict=True
+    )
+    for ((first, last), length), blocks in zip(bounds, block_table, strict=True):
+        assert last - first <= max_seqlen_q and length <= max_seqlen_k
+        group = q.shape[1] // k.shape[2]
+        keys, values = (
+            t[blocks].flatten(0, 1)[:length].repeat_interleave(group, 1) for t in (k, v)
+        )
+        scores = torch.einsum("ihd,jhd->hij", q[first:last], keys) / math.sqrt(q.shape[-1])
+        bottom_right = torch.ones(last - first, length).tril(length - (last - first))
+        weights = scores.masked_fill(bottom_right == 0, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hij,jhd->ihd", weights, values))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize(("other", "calls"), [("chain", 1), ("tree", 0)])
+def test_flash_attn_reads_prompts_unless_a_tree_comes_with_them(other, calls):
+    rng, seen = random.Random(0), []
+    batch = make_batch([(200, 260, None), random_span(rng, other, 600, 5)], 256, rng)
+
+    def varlen(*args, **keywords):
+        seen.append(args)
+        return documented_varlen(*args, **keywords)
+
+    make = functools.partial(FlashAttention, varlen=varlen)
+    assert worst_error(make, CacheShape(2, 2, 1, 8), EXACT, 256, *batch) < 1e-5
+    assert len(seen) == calls

@@ -32,6 +32,8 @@ def follow(config: EngineConfig, ranks: Ranks) -> None:
                 runner.run_shard(batch)
     except RuntimeError as error:
         raise MinispecError(f"rank {ranks.rank} stops: {first_line(error)}") from error
+    finally:
+        runner.close()
 
 
 def main() -> None:

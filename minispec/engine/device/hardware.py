@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -13,6 +14,13 @@ import torch
 from minispec.errors import ConfigError
 
 MADV_COLLAPSE = 25
+
+
+class Gpu(NamedTuple):
+    """What the kernels are fitted to. The defaults, an H100's, stand in on other devices."""
+
+    major: int = 9  # of the compute capability
+    processors: int = 132
 
 
 def choose_device(name: str, rank: int = 0, ranks: int = 1) -> torch.device:
@@ -27,6 +35,13 @@ def choose_device(name: str, rank: int = 0, ranks: int = 1) -> torch.device:
     if first + ranks > count:
         raise ConfigError(f"device {name} needs {first + ranks} GPUs, and PyTorch sees {count}")
     return torch.device("cuda", first + rank)
+
+
+def describe_gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu()
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.major, properties.multi_processor_count)
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:

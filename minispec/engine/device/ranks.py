@@ -74,6 +74,7 @@ class Ranks:
         self._children: list[Child] = []
         self._folder: Path | None = None
         self._control: Any = None
+        self._nccl: Any = None
 
     @classmethod
     def form(cls, config: EngineConfig) -> Self:
@@ -108,8 +109,16 @@ class Ranks:
         nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds lack it)
         options = nccl.Options()
         options._timeout = STEP_TIMEOUT
-        store = dist.PrefixStore("tensors", self._store)
-        return Shard(self.rank, self.size, nccl(store, self.rank, self.size, options))
+        # When a rank is lost, abort the collectives and leave the process alive to report it.
+        # PyTorch's default, and the value that `torchrun` sets, both end the process.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        self._nccl = nccl(dist.PrefixStore("tensors", self._store), self.rank, self.size, options)
+        return Shard(self.rank, self.size, self._nccl)
+
+    @property
+    def aborted(self) -> bool:
+        """Whether NCCL has given up on a collective. gloo raises instead."""
+        return self._nccl is not None and self._nccl.get_error().name != "SUCCESS"
 
     def smallest(self, value: int, timeout: timedelta = NO_TIMEOUT) -> int:
         """The least of all ranks' values. Every rank waits here for the others."""
@@ -138,7 +147,9 @@ class Ranks:
                 self.smallest(STOP, timedelta(seconds=2))
         for child in self._children:
             child.close()
-        self._control = self._store = None
+        if self._nccl is not None:
+            self._nccl.abort()  # a shutdown would wait for ranks that may be gone
+        self._control = self._store = self._nccl = None
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -11,6 +11,7 @@ from minispec.engine.device.attention import Attend, CacheShape
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.mlp import Mixture, dense_mlp
+from minispec.engine.model.rotary import HeadNorm, pair_up
 from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import Index, Weights
 
@@ -25,7 +26,8 @@ class Decoder:
         self.vocabulary = shard.part(arch.vocab_size)
         table = (arch.vocab_size, arch.hidden_size), (self.vocabulary,)
         embedding = weights.read("model.embed_tokens.weight", *table)
-        self.embedding = embedding.to(kernels.device)  # as stored: only a few rows are ever read
+        # A CPU keeps it as stored, as only a few rows are ever read. A GPU's tied head shares it.
+        self.embedding = embedding if kernels.device.type == "cpu" else kernels.place(embedding)
         stored_head = "lm_head.weight" in weights or not arch.tied_head
         self.head = kernels.linear(
             weights.read("lm_head.weight", *table) if stored_head else self.embedding
@@ -37,8 +39,7 @@ class Decoder:
             weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
         )
         self.frequencies = torch.tensor(arch.rope_frequencies).to(kernels.device)
-        first = self.layers[0]
-        self.cache_shape = CacheShape(arch.num_layers, first.heads, first.kv_heads, arch.head_dim)
+        self.cache_shape = CacheShape.of(arch, shard.size)
 
     def __call__(
         self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend
@@ -69,8 +70,8 @@ class Layer:
     ) -> None:
         self.index = index
         self.shard = shard
-        self.heads = arch.num_heads // shard.size
-        self.kv_heads = max(1, arch.num_kv_heads // shard.size)
+        ours = CacheShape.of(arch, shard.size)
+        self.qkv_heads = ours.num_heads + 2 * ours.num_kv_heads
         self.dim = dim = arch.head_dim
         hidden, eps, prefix = arch.hidden_size, arch.norm_eps, f"model.layers.{index}"
 
@@ -97,9 +98,11 @@ class Layer:
         self.qkv = kernels.linear(qkv("weight", hidden), qkv("bias") if arch.qkv_bias else None)
         self.qk_norm = None
         if arch.qk_norm:
-            q_norm = pair_up(read("self_attn.q_norm.weight", dim), dim).expand(self.heads, -1)
-            k_norm = pair_up(read("self_attn.k_norm.weight", dim), dim).expand(self.kv_heads, -1)
-            self.qk_norm = kernels.norm(torch.cat([q_norm, k_norm]), eps)
+            q_norm = pair_up(read("self_attn.q_norm.weight", dim), dim)
+            k_norm = pair_up(read("self_attn.k_norm.weight", dim), dim)
+            by_head = [q_norm.expand(ours.num_heads, -1), k_norm.expand(ours.num_kv_heads, -1)]
+            weight = kernels.place(torch.cat(by_head))
+            self.qk_norm = HeadNorm(weight, eps, kernels.norm(weight, eps))
         columns = (slice(None), shard.part(arch.num_heads, dim))
         self.output = kernels.linear(
             read("self_attn.o_proj.weight", hidden, arch.num_heads * dim, part=columns),
@@ -111,24 +114,7 @@ class Layer:
 
     def __call__(self, hidden: torch.Tensor, rotation: torch.Tensor, attend: Attend) -> None:
         """Add this layer's two residuals to `hidden`."""
-        heads, kv_heads = self.heads, self.kv_heads
-        qkv = self.qkv(self.attention_norm(hidden)).view(-1, heads + 2 * kv_heads, self.dim)
-        qk = qkv.narrow(1, 0, heads + kv_heads)
-        if self.qk_norm:
-            qk.copy_(self.qk_norm(qk))
-        if qk.dtype == torch.float32:
-            qk.view(torch.complex64).mul_(rotation)
-        else:
-            qk.copy_(qk.float().view(torch.complex64).mul_(rotation).view(torch.float32))
-        attended = attend(self.index, *qkv.split_with_sizes([heads, 2 * kv_heads], 1))
+        qkv = self.qkv(self.attention_norm(hidden)).view(-1, self.qkv_heads, self.dim)
+        attended = attend(self.index, qkv, self.qk_norm, rotation)
         hidden += self.shard.sum(self.output(attended))
         hidden += self.shard.sum(self.mlp(self.mlp_norm(hidden)))
-
-
-def pair_up(rows: torch.Tensor, head_dim: int) -> torch.Tensor:
-    """Reorder each head's rows from (0, 1, 2, …) to (0, half, 1, half + 1, …).
-
-    RoPE rotates dimension i with i + half. As neighbours they are one complex number, and RoPE is
-    one multiplication. Queries and keys are reordered alike, so their products do not change.
-    """
-    return torch.unflatten(rows, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

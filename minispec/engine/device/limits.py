@@ -1,0 +1,45 @@
+"""The largest step that an engine may run."""
+
+from typing import NamedTuple, Self
+
+import torch
+
+from minispec.config import EngineConfig
+from minispec.engine.model.architecture import Architecture
+from minispec.errors import ConfigError
+
+MIN_PICKS = 1024  # rows of logits that a step may sample from, however few its sequences
+
+
+class Limits(NamedTuple):
+    model_len: int
+    seqs: int
+    batched_tokens: int
+    picks: int  # rows of logits that are sampled
+
+    @classmethod
+    def of(cls, config: EngineConfig, arch: Architecture, device: torch.device) -> Self:
+        batched_tokens = config.max_num_batched_tokens or (512 if device.type == "cpu" else 8192)
+        return cls(model_len(config, arch), config.max_num_seqs, batched_tokens, max_picks(config))
+
+    @property
+    def graph_tokens(self) -> int:
+        """Graphs cover any step that only decodes and verifies."""
+        return min(self.batched_tokens, self.picks)
+
+    def step_blocks(self, block_size: int) -> int:
+        """What a step's sequences can hold between them."""
+        return self.seqs * -(-self.model_len // block_size)
+
+
+def model_len(config: EngineConfig, arch: Architecture) -> int:
+    wanted = config.max_model_len or arch.max_positions
+    if wanted > arch.max_positions and not config.clip_model_len:
+        raise ConfigError(
+            f"max_model_len {wanted} exceeds the {arch.max_positions} positions of {config.model}"
+        )
+    return min(wanted, arch.max_positions)
+
+
+def max_picks(config: EngineConfig) -> int:
+    return max(MIN_PICKS, 4 * config.max_num_seqs)

@@ -1,0 +1,181 @@
+"""The KV pools of the paper's models, built on the meta device against a mocked card."""
+
+import dataclasses
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from minispec import LLM, ConfigError
+from minispec.assemble import share_gpu
+from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.engine.batch import Batch
+from minispec.engine.device import hardware, memory
+from minispec.engine.model.files import ModelFiles
+from minispec.engine.runner import Runner
+
+META = torch.device("meta")
+CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
+CARDS = {80: 81_079 * 2**20, 141: 143_155 * 2**20}  # about what an H100 and an H200 offer
+CONTEXT = 6 * 10**8  # what the driver takes for a process
+QWEN = ("Qwen3-32B", "Qwen3-0.6B")
+R1 = ("R1-Distill-Qwen-32B", "R1-Distill-Qwen-1.5B")
+
+
+class Card(TorchDispatchMode):
+    """Stands in for `torch.cuda`'s figures, by counting the bytes of the live meta tensors."""
+
+    def __init__(self, monkeypatch, gigabytes, others=0):
+        super().__init__()
+        self.total, self.others = CARDS[gigabytes], CONTEXT + others
+        self.used = self.peak = 0
+        self._live = set()
+        monkeypatch.setattr(hardware, "choose_device", lambda *_: META)
+        for name, function in {
+            "memory_allocated": lambda _: self.used,
+            "memory_reserved": lambda _: self.used,
+            "max_memory_allocated": lambda _: self.peak,
+            "reset_peak_memory_stats": lambda _: setattr(self, "peak", self.used),
+            "mem_get_info": lambda _: (self.total - self.others - self.used, self.total),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+
+    def __torch_dispatch__(self, operator, types, args=(), keywords=None):
+        result = operator(*args, **keywords or {})
+        if torch.is_tensor(result) and result.is_meta:
+            storage = result.untyped_storage()
+            if id(storage) not in self._live:
+                self._live.add(id(storage))
+                self.used += storage.nbytes()
+                self.peak = max(self.peak, self.used)
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        if self.others + self.used > self.total:
+            raise torch.OutOfMemoryError
+        return result
+
+    def _free(self, key, size):
+        self._live.remove(key)
+        self.used -= size
+
+
+def configs(pair, speculative=None, **options):
+    target = EngineConfig(str(CONFIGS / pair[0]), load_format="dummy", **options)
+    return target, SpeculativeConfig(model=str(CONFIGS / pair[1]), **speculative or {})
+
+
+def pools(pair, speculative=None, **options):
+    """In tokens: the target's, and the drafter's."""
+    target, speculative = share_gpu(*configs(pair, speculative, **options))
+    return 16 * target.num_kv_blocks, 16 * speculative.engine_config(target).num_kv_blocks
+
+
+def largest_steps(runner, copies, rows):
+    batch = Batch()
+    batch.add([0] * runner.max_batched_tokens, 0, range(512), rows)
+    logits = runner.forward(batch)
+    return [logits.clone() for _ in range(copies - 1)]
+
+
+@pytest.mark.parametrize(
+    ("pair", "gigabytes", "least_tokens"),
+    [(QWEN, 80, 13_000), (R1, 80, 8_192), (QWEN, 141, 165_000), (R1, 141, 205_000)],
+)
+def test_a_pair_starts_with_default_flags_and_stays_within_its_share(
+    monkeypatch, pair, gigabytes, least_tokens
+):
+    target, drafter = (str(CONFIGS / name) for name in pair)
+    with (
+        Card(monkeypatch, gigabytes) as card,
+        LLM(target, {"model": drafter}, load_format="dummy") as llm,
+    ):
+        ours, theirs = llm.engine.runner, llm.engine.proposer.drafter.engine.runner
+        largest_steps(ours, 4, ours.max_picks + 256)
+        largest_steps(theirs, 2, 256)
+    print(f"{pair[0]} on {gigabytes} GB: {ours.num_blocks * 16} tokens")
+    assert ours.num_blocks == theirs.num_blocks >= least_tokens / 16
+    assert 0.88 * card.total < card.peak <= 0.9 * card.total
+
+
+def test_a_child_leaves_room_for_its_own_context(monkeypatch):
+    Card(monkeypatch, 80)
+    (local, _), (ours, theirs) = pools(QWEN), pools(QWEN, {"method": "remote"})
+    per_token = 2 * 2 * (64 + 28) * 8 * 128
+    assert ours == theirs and CONTEXT < (local - ours) * per_token < 2 * CONTEXT
+
+
+@pytest.mark.parametrize(("gigabytes", "ranks"), [(80, 8), (141, 4), (141, 8)])
+def test_the_largest_pair_fits_its_ranks(monkeypatch, gigabytes, ranks):
+    Card(monkeypatch, gigabytes)
+    ours, theirs = pools(("Qwen3-235B-A22B", "Qwen3-0.6B"), tensor_parallel_size=ranks)
+    print(f"Qwen3-235B-A22B on {ranks} x {gigabytes} GB: {ours} tokens")
+    assert ours == theirs > 40_960
+
+
+def test_a_given_pool_is_kept(monkeypatch):
+    Card(monkeypatch, 80)
+    assert pools(QWEN, num_kv_blocks=100) == (1600, 1600)
+    ours, theirs = pools(QWEN, {"num_kv_blocks": 100})
+    assert theirs == 1600 and ours > pools(QWEN)[0]
+
+
+@pytest.mark.parametrize("others", [0, 10**10])
+def test_an_engine_alone_measures_what_the_estimate_covers(monkeypatch, others):
+    """With a small vocabulary's logits, it is the pass that needs the most."""
+    monkeypatch.setattr(memory, "SAMPLING_COPIES", 0)
+    config, _ = configs(QWEN)
+    with Card(monkeypatch, 80, others) as card:
+        runner = Runner(config, ModelFiles(config.model))
+        largest_steps(runner, 1, 1)
+    share = min(0.9 * card.total, card.total - card.others)
+    assert share - 10**8 < card.peak <= share
+    needs = memory.estimate_needs(config, META)
+    estimated = (share - needs.weights - needs.reserve) / needs.per_token
+    assert 0.85 < estimated / (runner.num_blocks * 16) < 1
+
+
+@pytest.mark.parametrize(
+    ("target", "ranks", "drafter", "shared"),
+    [
+        ("auto", 1, "cuda:0", True),
+        ("cuda", 1, "cuda:0", True),
+        ("cuda:0", 1, "auto", True),
+        ("cuda:1", 1, None, True),
+        ("cuda", 1, "cuda:1", False),
+        ("cuda:1", 2, "cuda:2", True),
+        ("cuda:1", 2, "cuda", False),
+        ("cuda", 1, "cpu", False),
+    ],
+)
+def test_names_are_compared_as_devices(target, ranks, drafter, shared):
+    config, speculative = configs(
+        QWEN, {"device": drafter}, device=target, tensor_parallel_size=ranks
+    )
+    assert speculative.shares_gpu(config) == shared
+    assert (speculative.engine_config(config).gpu_memory_utilization < 0.9) == shared
+
+
+@pytest.mark.parametrize(
+    ("options", "others", "named", "unnamed"),
+    [
+        ({"gpu_memory_utilization": 0.82}, 0, "raise --gpu-memory-utilization", "other processes"),
+        ({}, 3 * 10**10, "other processes", "--gpu-memory-utilization"),
+        ({"max_num_seqs": 2048}, 0, "lower --max-num-seqs", "--num-kv-blocks"),
+        ({"dtype": "float32"}, 0, "--tensor-parallel-size", "--gpu-memory|--max-num"),
+        ({"num_kv_blocks": 2000}, 0, "lower --num-kv-blocks", "--max-num-seqs"),
+    ],
+)
+def test_a_pair_that_does_not_fit_is_told_what_helps(monkeypatch, options, others, named, unnamed):
+    Card(monkeypatch, 80, others)
+    with pytest.raises(ConfigError, match=f"^(?!.*({unnamed})).*{named}.*--draft-device"):
+        pools(QWEN, **options)
+
+
+def test_a_drafter_with_too_small_a_share_names_its_own_flag(monkeypatch):
+    target, speculative = share_gpu(*configs(QWEN, {"gpu_memory_utilization": 0.015}))
+    drafter = speculative.engine_config(target)
+    with Card(monkeypatch, 80):
+        with pytest.raises(ConfigError, match="raise --draft-gpu-memory-utilization"):
+            Runner(drafter, ModelFiles(drafter.model))
+        Runner(dataclasses.replace(drafter, gpu_memory_utilization=0.03), ModelFiles(drafter.model))

@@ -1,0 +1,88 @@
+"""Compiles, with no GPU, every kernel that the published models launch. Prints their resources.
+
+It is a program of its own because Triton cannot compile once its interpreter is on.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from minispec.engine.batch import Batch
+from minispec.engine.device import paged, triton_kernels
+from minispec.engine.device.attention import CacheShape
+from minispec.engine.device.hardware import Gpu
+from minispec.engine.model.architecture import read_architecture
+from minispec.engine.model.files import ModelFiles
+from minispec.engine.model.linear import Kernels
+from minispec.engine.model.rotary import HeadNorm
+
+CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
+RANKS = {"Qwen3-235B-A22B": 8}
+KERNELS = ("rotate_and_store", "attend", "merge")
+
+
+def launches(shape, normed, major):
+    """The back end's own calls, as (kernel's name, arguments, keywords)."""
+    fakes = {name: mock.MagicMock() for name in KERNELS}
+    with (
+        mock.patch.multiple(triton_kernels, **fakes),
+        mock.patch.object(paged, "describe_gpu", lambda _: Gpu(major)),
+    ):
+        kernels, batch = Kernels(torch.device("cpu"), torch.bfloat16), Batch()
+        batch.add([0], 0, [0], 0)
+        qkv = kernels.place(torch.ones(1, shape.num_heads + 2 * shape.num_kv_heads, shape.head_dim))
+        rotation = torch.ones(1, 1, shape.head_dim // 2, dtype=torch.complex64)
+        attend = paged.TritonAttention(shape, 1, 16, kernels).prepare(batch).attend
+        attend(0, qkv, HeadNorm(qkv[0], 1e-6, None) if normed else None, rotation)
+    calls = {name: fake.__getitem__.return_value.call_args_list for name, fake in fakes.items()}
+    return [(name, *call) for name in KERNELS for call in calls[name]]
+
+
+def resources(kernel, arguments, keywords, major):
+    options = {name: keywords.pop(name) for name in list(keywords) if name.startswith("num_")}
+    given = dict(zip(kernel.arg_names, arguments, strict=False))
+    constants = keywords | {name: None for name, value in given.items() if value is None}
+    signature = {
+        name: "constexpr" if name in constants else mangle_type(given[name])
+        for name in kernel.arg_names
+    }
+    aligned = {  # as a launch would find them; wide loads depend on it
+        (index,): [["tt.divisibility", 16]]
+        for index, value in enumerate(arguments)
+        if isinstance(value, torch.Tensor)
+    }
+    source = ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", 10 * major, 32), options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "shared": compiled.metadata.shared,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "pipelined": "cp.async" in compiled.asm["ptx"],
+    }
+
+
+def main():
+    for folder in sorted(CONFIGS.iterdir()):
+        arch = read_architecture(ModelFiles(str(folder)))
+        shape = CacheShape.of(arch, RANKS.get(folder.name, 1))
+        for major in (8, 9):
+            for name, arguments, keywords in launches(shape, arch.qk_norm, major):
+                found = resources(getattr(triton_kernels, name), arguments, keywords, major)
+                print(json.dumps({"model": folder.name, "major": major, "kernel": name, **found}))
+
+
+if __name__ == "__main__":
+    main()

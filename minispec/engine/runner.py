@@ -25,7 +25,7 @@ from minispec.errors import ConfigError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-NOT_GIVEN = 2**62
+NOT_GIVEN = 2**62  # as a number of blocks: above any rank's own
 
 
 class Runner:
@@ -121,12 +121,11 @@ class Runner:
         backend = backends.choose_backend(config, kernels)
         self.block_size = backend.block_size
         precision = kernels.packing or str(kernels.dtype).removeprefix("torch.")
-        log.info(
-            "loading %s on %s: %s weights, %s attention",
-            *(config.model, device, precision, backend.name),
-        )
+        how = f"{precision} weights, {backend.name} attention"
+        log.info("loading %s on %s: %s", config.model, device, how)
         with hardware.current(device):
             shard = ranks.connect(device) if ranks else Shard()
+            memory.forget_closed_engines(device)
             held = memory.held_bytes(device)
             drafter = config.drafts_only
             remedy = "move it with --draft-device" if drafter else "raise --tensor-parallel-size"
@@ -148,13 +147,10 @@ class Runner:
         # other, as loading may take each a different time, and a step may not.
         model, blocks = self.model, self._smallest(config.num_kv_blocks or NOT_GIVEN)
         if blocks == NOT_GIVEN:
-            blocks = self._smallest(
-                memory.pool_blocks(config, model, backend, self.limits, weights)
-            )
+            fitting = memory.pool_blocks(config, model, backend, self.limits, weights)
+            blocks = self._smallest(fitting)
         self.num_blocks, tokens = blocks, blocks * self.block_size
-        gigabytes = (
-            tokens * model.cache_shape.elements_per_token * model.kernels.dtype.itemsize / 1e9
-        )
+        gigabytes = tokens * model.kv_bytes_per_token / 1e9
         try:
             self.attention = backend.make(model.cache_shape, blocks, self.block_size, model.kernels)
         except (OSError, OverflowError, torch.OutOfMemoryError) as error:
@@ -175,7 +171,7 @@ class Runner:
         batch.add([0], 0, [0], 1)
         self.run_shard(batch)
         torch.cuda.synchronize()
-        memory.held_bytes(self.device)
+        torch.cuda.empty_cache()  # of the recording stream, which no step can reuse
 
     def _smallest(self, value: int) -> int:
         return self.ranks.smallest(value) if self.ranks else value

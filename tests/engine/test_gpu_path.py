@@ -91,6 +91,12 @@ def test_a_pass_never_waits_and_its_operators_do_not_grow_with_the_batch(
     assert counted[0] == counted[1]
 
 
+def test_a_chunk_of_a_prompt_needs_no_logits(tmp_path, monkeypatch):
+    batch, _ = random_batch(0, 16, 300, 8, ["prefill"])
+    batch.logit_rows = []
+    assert meta_runner(save_model(tmp_path), monkeypatch).forward(batch).shape == (0, VOCAB)
+
+
 def test_the_fallback_never_waits_either(tmp_path, monkeypatch):
     runner = meta_runner(save_model(tmp_path), monkeypatch, attention_backend="sdpa")
     with Operators() as operators:

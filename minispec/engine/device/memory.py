@@ -39,11 +39,17 @@ class Needs(NamedTuple):
     per_token: int  # of KV
 
 
+def forget_closed_engines(device: torch.device) -> None:
+    """Their tensors may hang in reference cycles, and would count as a GPU's other users."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def held_bytes(device: torch.device) -> int:
-    """What this process holds of a GPU, once it has let go of all that it can."""
+    """What this process holds of a GPU, once PyTorch has given back what it only caches."""
     if device.type == "cpu":
         return 0
-    gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
 
@@ -52,8 +58,7 @@ def pool_blocks(
     config: EngineConfig, model: Decoder, backend: backends.Backend, limits: Limits, weights: int
 ) -> int:
     """For an engine that is loaded, and whose weights took `weights` bytes of a GPU."""
-    device = model.kernels.device
-    per_token = model.cache_shape.elements_per_token * model.kernels.dtype.itemsize
+    device, per_token = model.kernels.device, model.kv_bytes_per_token
     if device.type == "cpu":
         spare = int(CPU_POOL_SHARE * hardware.available_memory() / model.shard.size)
     else:
@@ -74,12 +79,9 @@ def divide_gpu(
     A pool whose size is given stays so, and the other takes no more than it can use.
     """
     ours, theirs = _Estimate.of(target, device), _Estimate.of(drafter, device)
-    if own_process:
-        theirs = theirs._replace(
-            needs=theirs.needs._replace(reserve=theirs.needs.reserve + CONTEXT_BYTES)
-        )
-    needs = [ours.needs, theirs.needs]
-    held_bytes(device)
+    context = CONTEXT_BYTES if own_process else 0
+    needs = [ours.needs, theirs.needs._replace(reserve=theirs.needs.reserve + context)]
+    forget_closed_engines(device)
     free, total = torch.cuda.mem_get_info(device)
     share = min(int(target.gpu_memory_utilization * total), free)
     spare = share - sum(each.weights + each.reserve for each in needs)
@@ -181,7 +183,7 @@ def _measure_reserve(
     model(*attention.prepare(batch))
     step = torch.cuda.max_memory_allocated(device) - before
     del attention, graphs
-    held_bytes(device)
+    torch.cuda.empty_cache()
     return lasting + max(step, _sampling_bytes(config, model.arch, limits))
 
 

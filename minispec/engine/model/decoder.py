@@ -40,6 +40,7 @@ class Decoder:
         )
         self.frequencies = torch.tensor(arch.rope_frequencies).to(kernels.device)
         self.cache_shape = CacheShape.of(arch, shard.size)
+        self.kv_bytes_per_token = self.cache_shape.elements_per_token * kernels.dtype.itemsize
 
     def __call__(
         self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend

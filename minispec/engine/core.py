@@ -1,5 +1,6 @@
 """The main loop: propose, schedule, launch, verify, commit."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -72,6 +73,8 @@ class Engine:
         self._moves: list[Move] = []  # for the next pass, which may be the first to read them
         self._unwritten: list[tuple[Completion, Outcome, int, float]] = []  # tokens, and when
         picks.warm_up(runner.device, self.vocab_size)
+        if runner.asynchronous:
+            gc.freeze()  # a full collection of torch's and transformers' objects takes ten passes
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
@@ -85,6 +88,8 @@ class Engine:
         """End the proposer and the other ranks."""
         self.use(Proposer())
         self.runner.close()
+        if self.runner.asynchronous:
+            gc.unfreeze()
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -141,8 +146,9 @@ class Engine:
     def compute(self, work: Sequence[Work], num_logits: Sequence[int]) -> torch.Tensor:
         """Launch the forward pass, with logits for the last `num_logits` tokens of each item."""
         batch = Batch(moves=self._moves)
-        for (request, start, _, tokens, _, tree), count in zip(work, num_logits, strict=True):
-            batch.add(tokens, start, request.table.blocks, count, tree.views if tree else None)
+        for item, count in zip(work, num_logits, strict=True):
+            views = item.tree.views if item.tree else None
+            batch.add(item.tokens, item.start, item.request.table.blocks, count, views)
         self._moves = []
         logits = self.runner.forward(batch)
         for item in work:
@@ -162,10 +168,10 @@ class Engine:
 
     def _propose(self) -> None:
         for request in self.scheduler.running:
-            request.proposal = []
+            request.proposal, request.parents = [], []
         offered = [r for r in self.scheduler.running if r.sampler.params.speculative and r.decoding]
         self.proposer.propose(offered)
-        for request in self.scheduler.running:
+        for request in () if self.proposer.checked else self.scheduler.running:
             if len(request.proposal):
                 self._check_proposal(request)
 
@@ -187,10 +193,10 @@ class Engine:
 
     def _run(self, work: list[Work], meanwhile: Callable[[], None]) -> Step:
         started_s = self.clock()
-        prompt_tokens = sum([len(item.tokens) for item in work if not item.request.decoding])
         logits = self.compute(work, [item.num_logits for item in work])
         verification = Verification(logits, work, self.runner.download)
         num_tokens = sum([len(item.tokens) for item in work])
+        prompt_tokens = sum([len(item.tokens) for item in work if not item.decodes])
         meanwhile()
         self.proposer.meanwhile(verification.ready)
         verdicts, prompt_scores = verification.wait()
@@ -203,9 +209,9 @@ class Engine:
         return Step(outcomes, num_tokens, started_s, duration_s, prompt_tokens > 0, prompt_tokens)
 
     def _commit(self, verdict: Verdict, now_s: float) -> Outcome:
-        request, path, tokens, logprobs = verdict
+        request, path = verdict.request, verdict.path
         completion, before = self._completions[request], len(request.tokens)
-        completion.commit(tokens, logprobs)
+        completion.commit(verdict.tokens, verdict.logprobs)
         count = len(request.tokens) - before
         outcome = Outcome(request, len(request.proposal), min(len(path), count))
         self._unwritten.append((completion, outcome, count, now_s))

@@ -33,6 +33,8 @@ class Proposer:
     allow speculation. Whatever is proposed, the output stays the same.
     """
 
+    checked = False  # True promises sound chains within `request.room`, and spares their check
+
     def attach(self, engine: "Engine") -> None:
         """Called once, when the engine is ready."""
 

@@ -65,9 +65,11 @@ class Scheduler:
             self.waiting[request] = None
 
     def pause(self, request: Request) -> None:
-        self._unlist(request)
-        if request.table.blocks:
+        if request.table.capacity:
+            self.running.pop(request, None)
             self.paused[request] = None
+        else:
+            self._unlist(request)
 
     def remove(self, request: Request) -> None:
         self._unlist(request)
@@ -104,13 +106,15 @@ class Scheduler:
     def _spend(self, budget: Budget, request: Request, share: int) -> Work | None:
         """Give a request up to `share` tokens, and at least one unless it is reading a prompt."""
         start, length = request.table.computed, len(request.tokens)
-        share = share if share > 1 else 1
         if request.proposal:
             self._fit_drafts(request, min(share - 1, budget.drafts))
             budget.drafts -= len(request.proposal)
             budget.tokens -= len(request.proposal) + 1
             return verifying(request)
-        count = length - start if length - start < share else share
+        if length - start == 1 and request.scored is None:
+            budget.tokens -= 1
+            return Work(request, start, length, request.tokens[start:], 1)
+        count = min(length - start, max(1, share))
         if request.scored is not None:
             count = min(count, budget.scoring)
         if length - start > SHORT_CATCH_UP:

@@ -6,10 +6,10 @@ are accepted while they equal their parents' picks, and the last pick ends the r
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from minispec.drafts import accepted_path
 from minispec.engine.device.transfer import Download, upload
@@ -20,7 +20,7 @@ from minispec.engine.text.logprobs import summarise
 from minispec.engine.work import Work
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct, gc=False):
     request: Request
     path: Sequence[int]  # the accepted drafts, by their index in the proposal
     tokens: list[int]  # theirs, and then the target's own

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from minispec.drafts import ROOT
 from minispec.engine.batch import View
 from minispec.engine.request import Request
@@ -15,7 +17,7 @@ class Tree(NamedTuple):
     paths: list[list[int]]  # from the request's settled tokens to each token, which is included
 
 
-class Work(NamedTuple):
+class Work(Struct, gc=False):  # made for each request of each step, and a Struct is made soonest
     """Compute these tokens into the request's slots from `start` to `end`."""
 
     request: Request
@@ -29,6 +31,11 @@ class Work(NamedTuple):
     def num_logits(self) -> int:
         return self.num_picks if self.request.scored is None else self.end - self.start
 
+    @property
+    def decodes(self) -> bool:
+        """Else it reads a prompt, or reads again what it lost."""
+        return self.start == len(self.request.tokens) - 1 >= self.request.sampler.prompt_len
+
     def paths(self) -> Sequence[list[int]]:
         """For each pick, the drafts that come between the request's settled tokens and it."""
         if self.tree:
@@ -39,7 +46,7 @@ class Work(NamedTuple):
 
 def verifying(request: Request) -> Work:
     """The last committed token and the proposal. Draft i takes slot `len(tokens) + i`."""
-    length, drafts = len(request.tokens), request.drafts
+    length, drafts = len(request.tokens), [draft.token for draft in request.proposal]
     tree = None
     if request.parents:
         tree = Tree([View(length - 1, length)], [[]])

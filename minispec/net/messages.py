@@ -11,6 +11,7 @@ VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_AHEAD = 64
 MAX_BRANCHES = 256
+Q_TOLERANCE = 1e-4
 
 Guess = Draft  # its released name
 
@@ -140,3 +141,22 @@ def decode(data: bytes) -> tuple[str, Message]:
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError, OverflowError) as error:
         raise MalformedError(str(error)) from error
     raise VersionError(f"protocol version {envelope.version} does not match version {VERSION}")
+
+
+def well_formed(reply: Reply, vocab_size: int) -> bool:
+    """Its guesses are chains of ids in the vocabulary, and every q allows its own token."""
+    guesses = reply.guesses
+    for branch in reply.branches:
+        guesses = guesses + branch.guesses
+    for token, ids, probs, _, _, parent in guesses:
+        if token >= vocab_size or len(ids) != len(probs) or parent is not None:
+            return False
+        if ids and not (
+            max(ids) < vocab_size
+            and len(set(ids)) == len(ids)
+            and abs(sum(probs) - 1) < Q_TOLERANCE
+            and token in ids
+            and probs[ids.index(token)] > 0
+        ):
+            return False
+    return True

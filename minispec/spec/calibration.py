@@ -10,6 +10,7 @@ from minispec.drafts import Draft
 BINS = 10
 FADE = 0.985  # a round: old evidence counts for less, so that a poor drafter gets another chance
 FLOOR, RISE = 0.2, 0.79
+UNTRIED = 0.75
 
 
 def typical_chance(confidence: float) -> float:
@@ -40,12 +41,8 @@ class Calibration:
         self._bins = [Ratio(8) for _ in range(BINS + 1)]
         self._trust = Ratio(1)  # accepted drafts, over those that a typical drafter would have
         self._offered = Ratio(2)
+        self.acceptance = UNTRIED  # of a draft that is not made yet
         self._fit()
-
-    @property
-    def acceptance(self) -> float:
-        """Of a draft that is not made yet."""
-        return self._offered.value(0.75 * min(1, self._trust.value(1)))
 
     def chances(self, drafts: Sequence[Draft]) -> list[float]:
         chances = []
@@ -70,6 +67,7 @@ class Calibration:
         self._trust.add(len(right), FLOOR * len(judged) + RISE * confidence)
         self._fit()
         self._offered.add(sum(self.chances(offered)), len(offered))
+        self.acceptance = self._offered.value(UNTRIED * min(1, self._trust.value(1)))
 
     def fade(self) -> None:
         for ratio in (self._trust, self._offered, *self._bins):

@@ -205,7 +205,5 @@ def test_sampled_drafts_at_hand_are_never_replaced():
     mirror, q = Mirror(request, 0), ([7, 8, 9], [0.5, 0.25, 0.25])
     for tokens, expected in [([7], [7]), ([], [7]), ([8, 9], [7]), ([7, 9], [7, 9])]:
         update = mirror.update(4, verifying=0)
-        assert not mirror.take(
-            Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]), 10
-        )
+        assert mirror.take(Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]))
         assert [draft.token for draft in mirror.drafts] == expected

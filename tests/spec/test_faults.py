@@ -7,8 +7,7 @@ import pytest
 from minispec import Draft
 from minispec.config import DrafterConfig
 from minispec.net import messages
-from minispec.net.messages import Replies, Reply, Updates
-from minispec.spec.target.mirror import well_formed
+from minispec.net.messages import Replies, Reply, Updates, well_formed
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import VOCAB, make_model, reference_greedy, save_model, save_tokenizer
 from tests.support.schedules import Schedules
@@ -286,7 +285,7 @@ def test_a_rounds_messages_do_not_grow_with_the_context(target):
     ids=str,
 )
 def test_a_bad_guess_is_dropped_and_counted(target, guess):
-    assert well_formed([Draft(5), Draft(5, [6, 5], [0.25, 0.75])], VOCAB)
+    assert well_formed(Reply(0, 1, guesses=[Draft(5), Draft(5, [6, 5], [0.25, 0.75])]), VOCAB)
     world = World(target)
     node = world.add_drafter(target)
     node.frozen_until = 1e9

@@ -71,7 +71,8 @@ class Drafter:
                 continue
             session.reconcile(update, branching=len(self.sessions) <= most_branching)
             session.touched_s, session.increments = now_s, increments
-            self._changed(session)
+            self._news[session] = None
+            (self.scheduler.add if session.wants_steps else self.scheduler.pause)(session)
         for number in message.release:
             self.end((target, number))
 
@@ -87,14 +88,16 @@ class Drafter:
         if not (work := [item for item in work if item.num_picks]):
             self.engine.runner.download([logits]).wait()  # or steps would pile up on the device
             return True
-        drafts = guess(logits, work, self.rng, self.engine.runner.download, self.branching)
+        guesses = guess(logits, work, self.rng, self.engine.runner.download)
         if (rate := self.config.synthetic_acceptance) is not None:
-            drafts = spoil(drafts, rate, logits.shape[1], self.rng, self.branching)
-        self.counts["guesses"] += len(drafts)
-        remaining = iter(drafts)
+            guesses = spoil(guesses, rate, logits.shape[1], self.rng)
+        drafts = iter(guesses.drafts(alternatives=self.branching))
+        self.counts["guesses"] += len(guesses.ranked)
         for session in cast(list[Session], [item.request for item in work]):
-            session.extend(remaining)
-            self._changed(session)
+            session.extend(drafts)
+            self._news[session] = None
+            if not session.wants_steps:
+                self.scheduler.pause(session)
         return True
 
     def replies(self) -> dict[str, list[Reply]]:
@@ -112,13 +115,6 @@ class Drafter:
             self.scheduler.remove(session)
             self._news.pop(session, None)
             self.load -= Counter([key[0]])
-
-    def _changed(self, session: Session) -> None:
-        self._news[session] = None
-        if not session.wants_steps:
-            self.scheduler.pause(session)
-        elif session not in self.scheduler.running or not session.table.capacity:
-            self.scheduler.add(session)
 
     def _branch_work(self) -> list[Work]:
         work = [

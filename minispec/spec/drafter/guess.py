@@ -1,7 +1,8 @@
 """Turns a pass's logits into the drafter's next guesses, all at once and with one wait."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,14 +21,41 @@ CANDIDATES = 256  # a draw with the target's noise sends no q, so it can afford 
 ALTERNATIVES = 4
 
 
+class Guesses(NamedTuple):
+    """A step's guesses as arrays, with a row for each."""
+
+    ranked: np.ndarray  # [rows, 1 + alternatives]: the guessed token, then the next best ones
+    shares: np.ndarray  # theirs
+    confidences: np.ndarray
+    q_ids: np.ndarray  # [rows, entries]
+    q_probs: np.ndarray  # 0 past the end of a row's q, and throughout a row that needs none
+
+    def drafts(self, alternatives: bool) -> list[Draft]:
+        none: list[Sequence[Any]] = [()] * len(self.ranked)
+        q_ids = q_probs = others = none
+        if self.q_probs.size:
+            # float32 values cross the wire unchanged, so the target sees exactly the q drawn from.
+            used = self.q_probs > 0
+            bounds = list(itertools.pairwise([0, *used.sum(1).cumsum().tolist()]))
+            ids, probs = self.q_ids[used].tolist(), self.q_probs[used].tolist()
+            q_ids = [ids[start:end] for start, end in bounds]
+            q_probs = [probs[start:end] for start, end in bounds]
+        if alternatives:
+            shares = self.shares[:, 1:]
+            rest = np.maximum(1 - self.shares[:, :1], shares.sum(1, keepdims=True) + 1e-30)
+            rows = zip(self.ranked[:, 1:].tolist(), (shares / rest).tolist(), strict=True)
+            others = [[pair for pair in zip(*row, strict=True) if pair[1] > 0] for row in rows]
+        tokens, confidences = self.ranked[:, 0].tolist(), self.confidences.tolist()
+        return list(map(Draft, tokens, q_ids, q_probs, confidences, others))
+
+
 @torch.inference_mode()
 def guess(
     logits: torch.Tensor,
     work: Sequence[Work],
     rng: np.random.Generator,
     download: Callable[[Sequence[torch.Tensor]], Download],
-    alternatives: bool,
-) -> list[Draft]:
+) -> Guesses:
     """One guess for each row of `logits` [picks, vocabulary]. The work is that of sessions."""
     sessions = cast(list[Session], [item.request for item in work])
     counts = [item.num_picks for item in work]
@@ -45,10 +73,16 @@ def guess(
         q, ids, scores = _race(logits, settings, positions, needs_q)
         shares, order = (scores / scores.sum(1, keepdim=True)).sort(1, descending=True)
         ranked = ids.gather(1, order)
-    wanted = [ranked[:, : 1 + ALTERNATIVES], shares[:, : 1 + ALTERNATIVES]]
-    wanted += [ids[:, :Q_SIZE], q[:, :Q_SIZE]] if needs_q.any() else []
-    best, weights, *sparse_q = download(wanted).wait()
-    return _drafts(best.astype(np.int64), weights, sparse_q, needs_q, alternatives)
+    entries = Q_SIZE if needs_q.any() else 0
+    wanted = [ranked[:, : 1 + ALTERNATIVES], shares[:, : 1 + ALTERNATIVES], q[:, :1]]
+    best, weights, largest, q_ids, q_probs = download(
+        [*wanted, ids[:, :entries], q[:, :entries]]
+    ).wait()
+    # Under rejection sampling the confidence must not tell which token was drawn.
+    confidences = np.where(needs_q, largest[:, 0], weights[:, 0])
+    confidences = np.where(confidences > 0, np.minimum(confidences, 1), 0)  # logits may be NaN
+    q_probs = np.where(needs_q[:, None], q_probs, 0)
+    return Guesses(best.astype(np.int64), weights, confidences, q_ids.astype(np.int64), q_probs)
 
 
 def _hide_unknown_ids(logits: torch.Tensor, vocab_sizes: np.ndarray) -> None:
@@ -76,31 +110,3 @@ def _race(
     values.masked_fill_(torch.arange(width, device=logits.device) >= top_k, -torch.inf)
     q = filters.truncate((values / filters.temperature).softmax(1))
     return q, ids, torch.where(is_greedy, q, noise.race(q, row_seeds, ids))
-
-
-def _drafts(
-    ranked: np.ndarray,
-    shares: np.ndarray,
-    sparse_q: Sequence[np.ndarray],
-    needs_q: np.ndarray,
-    alternatives: bool,
-) -> list[Draft]:
-    """From each row's best tokens and their shares, and the ids and probabilities of q."""
-    confidences = shares[:, 0]
-    q_ids: list[Sequence[int]] = [()] * len(ranked)
-    q_probs: list[Sequence[float]] = [()] * len(ranked)
-    if sparse_q:
-        # float32 values cross the wire unchanged, so the target sees exactly the q that is drawn
-        # from. The confidence is the largest of them, as it must not tell which token was drawn.
-        ids, probs = sparse_q
-        confidences = np.where(needs_q, probs[:, 0], confidences)
-        sizes = ((probs > 0).sum(1) * needs_q).tolist()
-        q_ids = [row[:n] for row, n in zip(ids.astype(np.int64).tolist(), sizes, strict=True)]
-        q_probs = [row[:n] for row, n in zip(probs.tolist(), sizes, strict=True)]
-    confidences = np.where(confidences > 0, np.minimum(confidences, 1), 0)  # logits may be NaN
-    others: list[Sequence[tuple[int, float]]] = [()] * len(ranked)
-    if alternatives:
-        rest = np.maximum(1 - shares[:, :1], shares[:, 1:].sum(1, keepdims=True) + 1e-30)
-        rows = zip(ranked[:, 1:].tolist(), (shares[:, 1:] / rest).tolist(), strict=True)
-        others = [[pair for pair in zip(*row, strict=True) if pair[1] > 0] for row in rows]
-    return list(map(Draft, ranked[:, 0].tolist(), q_ids, q_probs, confidences.tolist(), others))

@@ -88,10 +88,15 @@ class Session(Request):
         else:
             self._replace(keep - skipped, append)
 
-        self.verifying = update.verifying if branching else None
-        if self.verifying is not None and max(len(self.guesses), 1 + self.verifying) >= self.ahead:
-            self.verifying = None  # no room for anything past the outcomes
-        self._sprout()
+        self.verifying, verifying = None, update.verifying
+        # Branches need room for something past the outcomes.
+        if (
+            branching
+            and verifying is not None
+            and max(len(self.guesses), 1 + verifying) < self.ahead
+        ):
+            self.verifying = verifying
+            self._sprout(verifying)
 
     def extend(self, drafts: Iterator[Draft]) -> None:
         """Take this session's drafts from those of a step."""
@@ -99,7 +104,8 @@ class Session(Request):
         if draft:
             self.guesses.append(draft)
             self.tokens.append(draft.token)
-        self._sprout()
+        if self.verifying is not None:
+            self._sprout(self.verifying)
 
     def reply(self) -> Reply:
         status: Status = "reading" if self.reading else "drafts"
@@ -112,10 +118,10 @@ class Session(Request):
     def _margin(self) -> int:
         return self.max_len // 4 or 1
 
-    def _sprout(self) -> None:
-        """Start the branches, if they are wanted and their trunk is laid."""
-        if self.verifying is not None and not self.branches and not self.wants_steps:
-            self.branches = Branches(self, self.guesses, self.verifying, self.ahead)
+    def _sprout(self, verifying: int) -> None:
+        """Start the branches, once their trunk is laid."""
+        if not self.branches and not self.wants_steps:
+            self.branches = Branches(self, self.guesses, verifying, self.ahead)
 
     def _leave_branches(self, branches: Branches, committed: list[int]) -> None:
         """Give their slots back. If the target went down one, make that the guesses."""

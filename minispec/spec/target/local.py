@@ -36,18 +36,15 @@ class LocalProposer(Round):
             )
 
     def receive(self, timeout_s: float) -> None:
-        """Read whatever prompts there are, until a step gives drafts."""
-        stepped = reading = True
-        while stepped and reading:
-            started_s = self.clock()
-            reading = any(
-                session.unread > SHORT_CATCH_UP for session in self.drafter.sessions.values()
-            )
-            stepped = self.drafter.step()
-            drafted = self._take_replies()
-            if stepped:
+        """Step until there are new drafts or, for a plan of endless patience, until all are."""
+        stepped, enough = True, False
+        while stepped and not enough:
+            started_s, guesses = self.clock(), self.drafter.counts["guesses"]
+            reading = any(s.unread > SHORT_CATCH_UP for s in self.drafter.sessions.values())
+            if stepped := self.drafter.step():
                 self._record_step(started_s, reading)
-            reading = reading and not drafted
+            enough = timeout_s < math.inf and self.drafter.counts["guesses"] > guesses
+        self._take_replies()
         if not stepped:  # it can guess no further, as at the end of its context
             for mirror in self._asked.values():
                 mirror.live = False
@@ -96,18 +93,15 @@ class LocalProposer(Round):
     def _traced(self) -> dict[str, Any]:
         return {"wait_s": sum(duration_s for _, duration_s in self._drafter_steps)}
 
-    def _take_replies(self) -> bool:
-        """Returns whether any had a guess."""
-        replies = self.drafter.replies().get("", [])
-        for reply in replies:
+    def _take_replies(self) -> None:
+        for reply in self.drafter.replies().get("", ()):
             if not (mirror := self._asked.get(reply.session)):
                 continue
             if reply.status in ("resync", "full"):  # try again next round
                 self.release(mirror.request)
             else:
-                mirror.take(reply, self._vocab_size)
+                mirror.take(reply)
                 mirror.has_read = True  # a wait is what reads it
-        return any(reply.guesses for reply in replies)
 
     def _record_step(self, started_s: float, reading: bool) -> None:
         duration_s = self.clock() - started_s

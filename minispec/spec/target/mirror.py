@@ -1,8 +1,6 @@
 """The target's view of one session: what the drafter has been told, and what it has guessed."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
 
 from minispec.drafts import Draft
 from minispec.engine.request import Request
@@ -10,7 +8,6 @@ from minispec.net.messages import MAX_AHEAD, Reply, Settings, Update
 from minispec.spec.calibration import Calibration
 from minispec.spec.plan import Offer
 
-Q_TOLERANCE = 1e-4
 SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first drafts to be awaited
 
 
@@ -66,23 +63,19 @@ class Mirror:
             fits = self._align(self._base, self.drafts)
         self.rollback = not (fits and self.heard)
 
-    def take(self, reply: Reply, vocab_size: int) -> Literal["stale", "malformed"] | None:
-        """Take a reply in, or say why not. A duplicate, or one overtaken by events, is stale."""
-        if not well_formed(reply.guesses, vocab_size):
-            return "malformed"
+    def take(self, reply: Reply) -> bool:
+        """Take a reply in. False means stale: a duplicate, or overtaken by events."""
         trunk = reply.guesses
         if reply.omitted:
             if reply.round != self._newest[0] or reply.omitted > len(self._trunk):
-                return "stale"  # the reply that it builds on is lost
+                return False  # the reply that it builds on is lost
             trunk = self._trunk[: reply.omitted] + trunk
         size = len(trunk)
         for branch in reply.branches:
             size += len(branch.guesses)
-            if not well_formed(branch.guesses, vocab_size):
-                return "malformed"
         order = (reply.round, size)
         if order <= self._newest or reply.round > self.round or reply.start > self._told:
-            return "stale"
+            return False
         self._newest, self._trunk, self._branched = order, trunk, reply if reply.branches else None
         self.heard = self.live = True
         self.has_read = reply.status != "reading"
@@ -95,7 +88,7 @@ class Mirror:
             self.rollback = not fits
         if at_hand and not self.request.sampler.exact:
             self._keep(at_hand)
-        return None if fits else "stale"
+        return fits
 
     def _branch_taken(self, reply: Reply) -> list[Draft] | None:
         """The guesses along the branch that the committed tokens turn into, if there is one."""
@@ -140,19 +133,3 @@ def describe(request: Request) -> Settings:
         sorted(sampler.end_tokens) if params.min_tokens else [],
         sampler.noise_key,
     )
-
-
-def well_formed(guesses: Sequence[Draft], vocab_size: int) -> bool:
-    """A chain of ids in the vocabulary, where every q is a distribution that allows its token."""
-    for token, ids, probs, _, _, parent in guesses:
-        if token >= vocab_size or len(ids) != len(probs) or parent is not None:
-            return False
-        if ids and not (
-            max(ids) < vocab_size
-            and len(set(ids)) == len(ids)
-            and abs(sum(probs) - 1) < Q_TOLERANCE
-            and token in ids
-            and probs[ids.index(token)] > 0
-        ):
-            return False
-    return True

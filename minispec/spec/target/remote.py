@@ -10,7 +10,7 @@ from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.errors import ConfigError
 from minispec.net.link import Link, Peer
-from minispec.net.messages import Hello, Replies, Reply
+from minispec.net.messages import Hello, Replies, Reply, well_formed
 from minispec.net.transport import Transport
 from minispec.spec.plan import Offer
 from minispec.spec.target.breaker import Breaker
@@ -62,6 +62,7 @@ class RemoteProposer(Round):
 
     def meanwhile(self, ready: Callable[[], bool]) -> None:
         """Take in replies, but leave off in time to notice the end of the pass at once."""
+        super().meanwhile(ready)
         until_s = self.clock() + 0.75 * self.meter.verify_s.value
         while not ready() and self.clock() < until_s:
             self.receive(POLL_S)
@@ -124,10 +125,8 @@ class RemoteProposer(Round):
         self._queue(mirrors, reaches)
         self._send(timed=True)
 
-    def _verifying(
-        self, mirrors: list[Mirror], offers: list[Offer], lengths: list[int], waited: bool
-    ) -> None:
-        plan = self.plan
+    def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:
+        plan, lengths = self.plan, [len(mirror.request.proposal) for mirror in mirrors]
         self._queue(
             mirrors, list(map(plan.reach, offers, lengths)), lengths if plan.branches else None
         )
@@ -242,12 +241,13 @@ class RemoteProposer(Round):
             self.release(mirror.request)
             if reply.status == "full":
                 drafter.full_until_s = self.clock() + FULL_PAUSE_S
+        elif not well_formed(reply, self._vocab_size):
+            self.link.counts["malformed"] += 1
         else:
-            if fault := mirror.take(reply, self._vocab_size):
-                self.link.counts[fault] += 1
-            watch = drafter.stopwatch
-            if watch and watch.mirror is mirror and fault != "malformed":
-                drafter.time(watch, reply, at_s)
+            if not mirror.take(reply):
+                self.link.counts["stale"] += 1
+            if drafter.stopwatch and drafter.stopwatch.mirror is mirror:
+                drafter.time(drafter.stopwatch, reply, at_s)
 
 
 def _is_like_a_repair(reply: Reply) -> bool:

@@ -4,9 +4,11 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from minispec.config import SpeculativeConfig
+from minispec.drafts import Draft
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
 from minispec.spec.meter import Meter
@@ -24,6 +26,7 @@ PLAIN = Plan("plain", 0)
 class Round(Proposer, ABC):
     """A subclass says where the drafts come from: over a link, or from a model in this process."""
 
+    checked = True
     on_demand = False  # drafts are made only while the target waits
 
     def __init__(self, config: SpeculativeConfig) -> None:
@@ -41,6 +44,7 @@ class Round(Proposer, ABC):
         self._sessions = itertools.count()
         self._sitting_out: set[Request] = set()
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
+        self._verdicts: list[tuple[list[Draft], int, int]] = []  # not yet learnt from
         self._waited_s = 0.0
 
     def attach(self, engine: "Engine") -> None:
@@ -67,22 +71,25 @@ class Round(Proposer, ABC):
         if waits:
             self._ask(verified, [plan.reach(offer, None) for offer in offers])
             offers = yield from self._wait(verified, offers)
-        lengths = self._lengths(offers)
-        for mirror, length in zip(verified, lengths, strict=True):
-            mirror.request.proposal = mirror.drafts[:length]
-        self._verifying(verified, offers, lengths, waits)
+        for mirror, offer, length in zip(verified, offers, plan.lengths(offers), strict=True):
+            if length > 0:
+                mirror.request.proposal = mirror.drafts[: min(length, len(offer.chances))]
+        self._verifying(verified, offers, waits)
         self._waited_s = self.clock() - started_s
 
     def sitting_out(self) -> Container[Request]:
         return self._sitting_out
 
+    def meanwhile(self, ready: Callable[[], bool]) -> None:
+        self.meter.calibration.record(self._verdicts)
+        self._verdicts = []
+
     def observe(self, step: Step) -> None:
-        pairs = [(self.mirrors[o.request], o) for o in step.outcomes if o.request in self.mirrors]
-        self.meter.calibration.record(
-            [(m.drafts, o.drafted, o.accepted) for m, o in pairs if m.drafts]
-        )
-        for mirror, _ in pairs:
-            mirror.advance()
+        for request, drafted, accepted in step.outcomes:
+            if mirror := self.mirrors.get(request):
+                if mirror.drafts:
+                    self._verdicts.append((mirror.drafts, drafted, accepted))
+                mirror.advance()
         outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
         spent_s = self._spent_s(step)
         self.meter.record(step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens)
@@ -112,7 +119,7 @@ class Round(Proposer, ABC):
 
     def _take_turns(self, mirrors: list[Mirror]) -> list[Mirror]:
         """Those that this pass verifies. The drafter guesses for the others meanwhile."""
-        verified = self.plan.verified(sorted(mirrors, key=lambda mirror: mirror.verified_s))
+        verified = self.plan.verified(sorted(mirrors, key=attrgetter("verified_s")))
         if len(verified) < len(mirrors):
             now_s, chosen = self.clock(), set(verified)
             for mirror in verified:
@@ -142,10 +149,6 @@ class Round(Proposer, ABC):
             if sum([o.coming for o in offers]) < sum([o.coming for o in before]):
                 due_s = now_s + self.meter.step_s.value
         return offers
-
-    def _lengths(self, offers: list[Offer]) -> list[int]:
-        pairs = zip(self.plan.lengths(offers), offers, strict=True)
-        return [max(0, min(length, len(offer.chances))) for length, offer in pairs]
 
     def _open(self, request: Request) -> Mirror:
         if not getattr(self.policy, "rejection_sampling", False):
@@ -186,7 +189,5 @@ class Round(Proposer, ABC):
     def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
         """The cap ended a wait."""
 
-    def _verifying(
-        self, mirrors: list[Mirror], offers: list[Offer], lengths: list[int], waited: bool
-    ) -> None:
-        """The pass is about to verify this many drafts of each."""
+    def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:
+        """The proposals are set, and the pass is about to start."""

@@ -55,14 +55,19 @@ def check_proposal(proposal: Sequence[Draft], vocab_size: int) -> tuple[list[Dra
 
 def accepted_path(
     drafts: Sequence[Draft], parents: Sequence[int], picks: Sequence[int]
-) -> list[int]:
+) -> Sequence[int]:
     """From the root, go down while a child has the target's pick. Returns the drafts' indexes.
 
     `picks[0]` is the target's token after the root, and `picks[i + 1]` that after draft i.
     """
+    if not parents:
+        length = 0
+        while length < len(drafts) and drafts[length].token == picks[length]:
+            length += 1
+        return range(length)
     path, node = [], ROOT
     for index, draft in enumerate(drafts):  # children come after their parents
-        if (parents[index] if parents else index - 1) == node and draft.token == picks[node + 1]:
+        if parents[index] == node and draft.token == picks[node + 1]:
             path.append(index)
             node = index
     return path

@@ -194,7 +194,6 @@ class _Target:
         resting = self.proposer.sitting_out()
         requests = [request for request in self.requests if request not in resting]
         self.proposer.begin(requests)
-        self.proposer.meanwhile(lambda: True)
         tokens = sum(1 + len(request.proposal) for request in requests)
         seconds = self.world.system.target_s(tokens)
         self.world.after(seconds, partial(self._commit, requests, tokens, seconds))

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 MAX_TREE_NODES = 256  # how far past its prefix a token can see
 
 
@@ -19,8 +21,7 @@ class View(NamedTuple):
     extra: int = 0  # below 2**MAX_TREE_NODES
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, gc=False):
     """Consecutive slots of one sequence. Without `views`, each attends to all before it."""
 
     start: int

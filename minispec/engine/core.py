@@ -1,6 +1,5 @@
 """The main loop: propose, schedule, launch, verify, commit."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +8,8 @@ import torch
 
 from minispec.config import EngineConfig
 from minispec.drafts import BadProposalError, check_proposal
-from minispec.engine.batch import MAX_TREE_NODES, Batch, Move
+from minispec.engine.batch import MAX_TREE_NODES, Move
+from minispec.engine.device import collector
 from minispec.engine.device.simulated import SimulatedRunner
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
@@ -24,7 +24,7 @@ from minispec.engine.text.completion import Completion
 from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.text.tokenizer import Tokenizer
 from minispec.engine.verify import Verdict, Verification
-from minispec.engine.work import Work
+from minispec.engine.work import Work, batch_of
 from minispec.errors import RequestError
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
@@ -74,7 +74,7 @@ class Engine:
         self._unwritten: list[tuple[Completion, Outcome, int, float]] = []  # tokens, and when
         picks.warm_up(runner.device, self.vocab_size)
         if runner.asynchronous:
-            gc.freeze()  # a full collection of torch's and transformers' objects takes ten passes
+            collector.calm()
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
@@ -89,7 +89,7 @@ class Engine:
         self.use(Proposer())
         self.runner.close()
         if self.runner.asynchronous:
-            gc.unfreeze()
+            collector.resume()
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -145,11 +145,8 @@ class Engine:
 
     def compute(self, work: Sequence[Work], num_logits: Sequence[int]) -> torch.Tensor:
         """Launch the forward pass, with logits for the last `num_logits` tokens of each item."""
-        batch = Batch(moves=self._moves)
-        for item, count in zip(work, num_logits, strict=True):
-            views = item.tree.views if item.tree else None
-            batch.add(item.tokens, item.start, item.request.table.blocks, count, views)
-        self._moves = []
+        batch = batch_of(work, num_logits)
+        batch.moves, self._moves = self._moves, []
         logits = self.runner.forward(batch)
         for item in work:
             request = item.request
@@ -215,27 +212,28 @@ class Engine:
         count = len(request.tokens) - before
         outcome = Outcome(request, len(request.proposal), min(len(path), count))
         self._unwritten.append((completion, outcome, count, now_s))
+        if request.parents:
+            self._move_into_line(request, before, path[: count - 1])
         if request.proposal:
-            self._keep_path(request, before, path[: count - 1], bool(completion.finish_reason))
+            request.table.rollback(before + count - 1)
+            request.proposal = []
         if completion.finish_reason:
             request.table.publish(request.tokens, request.settled)
             self._finish(completion)
         return outcome
 
-    def _keep_path(self, request: Request, root: int, path: Sequence[int], ended: bool) -> None:
-        """Drop the rejected drafts' KV, and have that of the accepted ones moved into line."""
-        table, kept = request.table, len(path)
-        if path and path[-1] != len(path) - 1:
-            if ended:
-                kept = 0  # no later pass would offer the moved blocks to the prefix cache
-            else:
-                self._moves += [
-                    Move(table.slot(root + node), table.slot(root + depth))
-                    for depth, node in enumerate(path)
-                    if node != depth
-                ]
-        table.rollback(root + kept)
-        request.proposal = []
+    def _move_into_line(self, request: Request, first: int, path: Sequence[int]) -> None:
+        """Have the next pass move the KV of a tree's accepted drafts to their positions."""
+        table = request.table
+        moves = [
+            Move(table.slot(first + node), table.slot(first + depth))
+            for depth, node in enumerate(path)
+            if node != depth
+        ]
+        if moves and self._completions[request].finish_reason:
+            table.rollback(first)  # its blocks are offered to the prefix cache before any pass
+        else:
+            self._moves += moves
 
     def _finish(self, completion: Completion) -> None:
         request, request_id = completion.request, completion.result.request_id

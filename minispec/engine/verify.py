@@ -77,7 +77,9 @@ class Verification:
             path: Sequence[int] = ()
             if request.proposal:
                 path = accepted_path(request.proposal, request.parents, tokens)
-                tokens = [tokens[0], *[tokens[node + 1] for node in path]]
+                if request.parents:
+                    tokens = [tokens[0], *[tokens[node + 1] for node in path]]
+                del tokens[len(path) + 1 :]
             own = None
             if request.sampler.params.logprobs is not None:
                 own = summary[[0, *[node + 1 for node in path]]]

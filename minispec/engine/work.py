@@ -1,12 +1,13 @@
 """What one request does in one pass."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from minispec.drafts import ROOT
-from minispec.engine.batch import View
+from minispec.engine.batch import Batch, Span, View
 from minispec.engine.request import Request
 
 
@@ -56,3 +57,15 @@ def verifying(request: Request) -> Work:
             tree.paths.append([*tree.paths[parent - ROOT], token])
     tokens = [request.tokens[-1], *drafts]
     return Work(request, length - 1, length + len(drafts), tokens, len(tokens), tree)
+
+
+def batch_of(work: Sequence[Work], num_logits: Sequence[int]) -> Batch:
+    """With logits for the last `num_logits` tokens of each item."""
+    tokens = [token for item in work for token in item.tokens]
+    spans = [
+        Span(w.start, w.end, w.request.table.blocks, w.tree.views if w.tree else None) for w in work
+    ]
+    if sum(num_logits) == len(tokens):
+        return Batch(tokens, spans, list(range(len(tokens))))
+    ends = zip(itertools.accumulate([len(item.tokens) for item in work]), num_logits, strict=True)
+    return Batch(tokens, spans, [row for end, count in ends for row in range(end - count, end)])

@@ -12,6 +12,8 @@ FADE = 0.985  # a round: old evidence counts for less, so that a poor drafter ge
 FLOOR, RISE = 0.2, 0.79
 UNTRIED = 0.75
 
+Judged = tuple[Sequence[Draft], int, int]  # drafts at hand, and how many were verified and accepted
+
 
 def typical_chance(confidence: float) -> float:
     """Before any evidence."""
@@ -52,8 +54,8 @@ class Calibration:
             chances.append(chance if chance < most else most)
         return chances
 
-    def record(self, verdicts: Iterable[tuple[Sequence[Draft], int, int]]) -> None:
-        """For each request of a pass: its drafts, and how many were verified and accepted."""
+    def record(self, verdicts: Iterable[Judged]) -> None:
+        """Learn from one pass."""
         right: list[Draft] = []
         judged: list[Draft] = []  # those after the first rejection never were
         offered: list[Draft] = []

@@ -87,3 +87,11 @@ def test_the_pool_costs_memory_only_as_it_is_used(target):
     engine = make_engine(target, num_kv_blocks=2**15, block_size=256)  # 2 GB
     generate(engine, random_prompts([50]), greedy())
     assert psutil.Process().memory_info().rss - before < 100e6
+
+
+def test_an_older_requests_drafts_are_cut_before_a_younger_one_is_preempted(target):
+    prompts = random_prompts([3, 4])
+    expected = [reference_greedy(target, p, n) for p, n in zip(prompts, (5, 2), strict=True)]
+    engine = make_engine(target, Oracle(prompts[0] + expected[0]), num_kv_blocks=3)
+    assert token_ids(generate(engine, prompts, [greedy(5), greedy(2)])) == expected
+    assert engine.scheduler.preemptions == 0

@@ -13,6 +13,7 @@ from minispec import LLM, ConfigError
 from minispec.errors import UnavailableError
 from tests.support.engines import (
     EXACT,
+    TreeOracle,
     all_logits,
     generate,
     greedy,
@@ -48,6 +49,14 @@ def test_tokens_equal_one_ranks_and_transformers(tmp_path, options, ranks):
     assert not psutil.Process().children()
     assert token_ids(results) == token_ids(generate(make_engine(model), PROMPTS, greedy(24)))
     assert token_ids(results) == [reference_greedy(model, prompt, 24) for prompt in PROMPTS]
+
+
+def test_every_rank_moves_the_kv_of_a_trees_accepted_path(target):
+    expected = [reference_greedy(target, prompt, 40) for prompt in PROMPTS]
+    oracle = TreeOracle([prompt + ids for prompt, ids in zip(PROMPTS, expected, strict=True)])
+    with LLM(target, oracle, **EXACT, tensor_parallel_size=2) as llm:
+        assert token_ids(llm.generate(PROMPTS, greedy(40))) == expected
+        assert llm.engine.stats.speculation.accepted > 60
 
 
 def test_packed_kernels_then_a_killed_rank_fails_the_call(target):

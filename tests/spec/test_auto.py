@@ -3,17 +3,19 @@
 import itertools
 import math
 import random
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from minispec import Draft
-from minispec.config import DrafterConfig
+from minispec import Draft, Offer, Plan
+from minispec.config import DrafterConfig, SpeculativeConfig
 from minispec.curves import curve
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.net.messages import Reply
-from minispec.spec.auto import AutoPlan, Offer
+from minispec.spec.auto import Auto, AutoPlan
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
 from minispec.spec.plan import Measurements
@@ -207,3 +209,84 @@ def test_sampled_drafts_at_hand_are_never_replaced():
         update = mirror.update(4, verifying=0)
         assert mirror.take(Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]))
         assert [draft.token for draft in mirror.drafts] == expected
+
+
+def test_an_increment_without_its_predecessor_is_stale():
+    mirror = Mirror(Request([5], 99, Sampler(greedy(), 1), None), 0)
+    mirror.update(4)
+    for omitted, fresh, expected in [(0, True, [7]), (2, False, [7]), (1, True, [7, 8])]:
+        reply = Reply(0, 1, "drafts", 1, [Draft(7 + omitted)], omitted=omitted)
+        assert (mirror.take(reply), [draft.token for draft in mirror.drafts]) == (fresh, expected)
+    mirror.update(5)
+    assert not mirror.take(Reply(0, 2, "drafts", 1, [Draft(9)], omitted=2))
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_auto_measures_and_speculates_when_every_pass_reads_a_prompt(models, remote):
+    def rounds_needed(drafter):
+        world = make_world(models[0], drafter, cost=FLAT, step_s=0.005)
+        if not remote:
+            world.draft_in_process(drafter, 0.005)
+        result, rounds = world.engine.add_request("long", [5], greedy(150)), 0
+        while not result.finished:
+            rounds += 1
+            world.engine.add_request(str(rounds), random_prompts([30], rounds)[0], greedy(1))
+            world.engine.step()
+        assert world.proposer.measured.verify_s == pytest.approx(0.1, rel=0.05)
+        return rounds, world.proposer.modes["plain"]
+
+    rounds, plain = rounds_needed(models[1])
+    assert rounds < 75 and plain <= 3
+    rounds, plain = rounds_needed(models[2])
+    assert plain > 0.7 * rounds, "and it still rests a useless drafter"
+
+
+@pytest.mark.parametrize("policy", ["auto", "hybrid"])
+@pytest.mark.parametrize("joins", ["before", "later"])
+def test_a_healthy_drafter_does_not_trip_the_breaker_at_batch_128(models, policy, joins):
+    sizes = {"block_size": 16, "num_kv_blocks": 4096, "max_num_batched_tokens": 8192}
+    target_s, drafter_s = curve({1: 0.02, 256: 0.025, 1024: 0.094}), curve({1: 0.002, 128: 0.004})
+    world = World(models[0], step_s=target_s, speculative={"policy": policy}, **sizes)
+    if joins == "before":
+        world.add_drafter(models[1], drafter_s, **sizes)
+    for index, prompt in enumerate(random_prompts([100] * 128)):
+        world.engine.add_request(str(index), prompt, greedy(60, temperature=0.6, top_k=20))
+    for _ in range(4):
+        world.engine.step()
+    if joins == "later":
+        world.add_drafter(models[1], drafter_s, connect=False, **sizes)
+    generate(world.engine, [], [])
+    assert not world.proposer.counts["timeouts"] and world.engine.stats.speculation.accepted > 300
+
+
+@dataclass(frozen=True)
+class WhileSure(Plan):
+    """A plan from outside the package, on the public names alone."""
+
+    def patience(self, offers, next_s):
+        return math.inf if any(o.coming and all(map(is_sure, o.drafts)) for o in offers) else 0
+
+    def lengths(self, offers):
+        return [len(list(itertools.takewhile(is_sure, offer.drafts))) for offer in offers]
+
+
+def is_sure(draft):
+    return draft.confidence > 0.6
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_a_plan_of_ones_own_sees_the_drafts_and_decides(models, remote):
+    policy = SimpleNamespace(plan=lambda m: WhileSure("sure", m.num_drafts), default_num_drafts=6)
+    world = make_world(*models[:2], policy)
+    if not remote:
+        world.draft_in_process(models[1], policy=policy)
+    proposals, begin = [], world.proposer.begin
+    world.proposer.begin = lambda rs: proposals.extend(r.proposal for r in rs) or begin(rs)
+    speedup(world, temperature=0.3)
+    assert all(is_sure(draft) for proposal in proposals for draft in proposal)
+    assert {0, 1, 2, 6} <= set(map(len, proposals)) <= set(range(7))
+
+
+def test_a_policy_owns_its_default_length():
+    lengths = [SpeculativeConfig(policy=each).num_drafts for each in ("auto", Auto(), "hybrid")]
+    assert lengths == [7, 7, 3]

@@ -17,6 +17,10 @@ TARGET = b"target"
 TICK_S = 0.05
 
 
+def cost(step_s, batch):
+    return step_s(len(batch.tokens)) if callable(step_s) else step_s
+
+
 @dataclass
 class Network:
     latency_s: float = 0.0005
@@ -86,7 +90,7 @@ class Node:
         compute, forward = self.engine.compute, self.engine.runner.forward
 
         def timed(batch):
-            self.busy_until = self.clock() + self.step_s
+            self.busy_until = self.clock() + cost(self.step_s, batch)
             return forward(batch)
 
         def logged(work, counts):
@@ -138,7 +142,7 @@ class World:
         forward = self.engine.runner.forward
 
         def timed(batch):
-            self.sleep(self.step_s(len(batch.tokens)) if callable(self.step_s) else self.step_s)
+            self.sleep(cost(self.step_s, batch))
             return forward(batch)
 
         self.engine.runner.forward = timed

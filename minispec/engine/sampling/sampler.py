@@ -35,7 +35,7 @@ class Sampler:
     ) -> None:
         self.params = params
         self.prompt_len = prompt_len
-        self.end_tokens = end_tokens
+        self.end_tokens = frozenset(end_tokens)
         self.key = key
         self.greedy = params.greedy
         self.exact = shared or self.greedy  # the picks are fixed in advance

@@ -36,13 +36,17 @@ class Completion:
         self._summaries: list[np.ndarray] = []  # of unwritten tokens' logprobs
 
     def commit(self, tokens: Sequence[int], summary: np.ndarray | None = None) -> None:
-        """Append tokens, one by one, until one of them ends the output."""
+        """Append tokens until one of them ends the output."""
         request, params = self.request, self._params
         if len(request.tokens) == request.max_len:  # the prompt was only scored
             self.finish_reason = "length"
             return
         if summary is not None:
             self._summaries.append(summary)
+        goes_on = len(request.tokens) + len(tokens) < request.max_len and not params.stop
+        if goes_on and request.sampler.end_tokens.isdisjoint(tokens):
+            request.tokens += tokens
+            return
         for token in tokens:
             request.tokens.append(token)
             if token in request.sampler.end_tokens:

@@ -7,14 +7,14 @@ import numpy as np
 
 from minispec.config import DrafterConfig
 from minispec.engine.core import Engine
-from minispec.engine.scheduler import Scheduler
+from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work
 from minispec.errors import RequestError
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Status, Update, Updates
 from minispec.spec.drafter.branches import Branches, Tip
 from minispec.spec.drafter.compress import AUTO_RATIO
-from minispec.spec.drafter.guess import guess
+from minispec.spec.drafter.guess import guess, to_drafts
 from minispec.spec.drafter.session import Key, Session
 from minispec.spec.drafter.synthetic import spoil
 
@@ -28,6 +28,7 @@ class Drafter:
         self.sessions: dict[Key, Session] = {}
         self.load: Counter[str] = Counter()  # sessions, by target
         self.counts: Counter[str] = Counter()
+        self.read_prompts = False  # in the last step
         self.rng = np.random.default_rng(engine.config.seed)
         pool, users = engine.pool, engine.scheduler
         self.scheduler = Scheduler(pool, users.max_seqs, users.max_tokens, rival=users)
@@ -85,13 +86,14 @@ class Drafter:
         if not work and not (work := self._branch_work() if branches else []):
             return False
         logits = self.engine.compute(work, [item.num_picks for item in work])
+        self.read_prompts = any(len(w.tokens) > SHORT_CATCH_UP * w.num_picks for w in work)
         if not (work := [item for item in work if item.num_picks]):
             self.engine.runner.download([logits]).wait()  # or steps would pile up on the device
             return True
-        guesses = guess(logits, work, self.rng, self.engine.runner.download)
+        guesses = guess(logits, work, self.rng)
         if (rate := self.config.synthetic_acceptance) is not None:
             guesses = spoil(guesses, rate, logits.shape[1], self.rng)
-        drafts = iter(guesses.drafts(alternatives=self.branching))
+        drafts = iter(to_drafts(self.engine.runner.download(guesses).wait(), self.branching))
         self.counts["guesses"] += len(guesses.ranked)
         for session in cast(list[Session], [item.request for item in work]):
             session.extend(drafts)

@@ -1,7 +1,9 @@
 """For benchmarks: makes a drafter that is always right err at a chosen rate."""
 
 import numpy as np
+import torch
 
+from minispec.engine.device.transfer import upload
 from minispec.spec.drafter.guess import Guesses
 
 # Of real models' misses, the shares in which the second, third or fourth choice is right. Their
@@ -14,8 +16,13 @@ def spoil(guesses: Guesses, rate: float, vocab_size: int, rng: np.random.Generat
     right, shares = guesses.ranked[:, :1], np.array([rate, *((1 - rate) * s for s in RECOVERED)])
     places = np.searchsorted(shares.cumsum(), rng.random(right.shape), "right")
     columns = np.arange(len(shares))
-    ranked = np.where(columns == places, right, (right + 1 + columns) % vocab_size)
+    arrays = [
+        np.where(columns == places, 0, 1 + columns),
+        np.tile(shares.astype(np.float32), right.shape),
+    ]
+    errors, row_shares = upload(arrays, right.device)
+    ranked = (right + errors) % vocab_size
     first, q_ids = ranked[:, :1], guesses.q_ids
-    q_ids = np.where(q_ids == right, first, np.where(q_ids == first, right, q_ids))
-    shares = np.broadcast_to(shares, ranked.shape)
-    return Guesses(ranked, shares, shares[:, 0], q_ids, guesses.q_probs)
+    if q_ids.numel():
+        q_ids = torch.where(q_ids == right, first, torch.where(q_ids == first, right, q_ids))
+    return Guesses(ranked, row_shares, row_shares[:, 0], q_ids, guesses.q_probs)

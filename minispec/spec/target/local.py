@@ -8,7 +8,6 @@ from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
-from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.errors import ConfigError
 from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
@@ -40,9 +39,8 @@ class LocalProposer(Round):
         stepped, enough = True, False
         while stepped and not enough:
             started_s, guesses = self.clock(), self.drafter.counts["guesses"]
-            reading = any(s.unread > SHORT_CATCH_UP for s in self.drafter.sessions.values())
             if stepped := self.drafter.step():
-                self._record_step(started_s, reading)
+                self._record_step(started_s)
             enough = timeout_s < math.inf and self.drafter.counts["guesses"] > guesses
         self._take_replies()
         if not stepped:  # it can guess no further, as at the end of its context
@@ -103,10 +101,10 @@ class LocalProposer(Round):
                 mirror.take(reply)
                 mirror.has_read = True  # a wait is what reads it
 
-    def _record_step(self, started_s: float, reading: bool) -> None:
+    def _record_step(self, started_s: float) -> None:
         duration_s = self.clock() - started_s
         self._drafter_steps.append((started_s + duration_s, duration_s))
-        if reading:
+        if self.drafter.read_prompts:
             self._reading_s += duration_s
         else:
             self.meter.step_s.add(duration_s)

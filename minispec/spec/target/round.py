@@ -8,9 +8,9 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from minispec.config import SpeculativeConfig
-from minispec.drafts import Draft
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
+from minispec.spec.calibration import Judged
 from minispec.spec.meter import Meter
 from minispec.spec.plan import Offer, Plan
 from minispec.spec.policy import make_policy
@@ -44,11 +44,13 @@ class Round(Proposer, ABC):
         self._sessions = itertools.count()
         self._sitting_out: set[Request] = set()
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
-        self._verdicts: list[tuple[list[Draft], int, int]] = []  # not yet learnt from
+        self._unlearnt: list[tuple[Step, list[Judged], float]] = []  # and the time spent
+        self._learns_meanwhile = False  # from a pass during the next, which a GPU leaves time for
         self._waited_s = 0.0
 
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
+        self._learns_meanwhile = engine.runner.asynchronous
         self.num_decoding = lambda: engine.scheduler.num_decoding
 
     def propose(self, requests: Sequence[Request]) -> None:
@@ -81,18 +83,18 @@ class Round(Proposer, ABC):
         return self._sitting_out
 
     def meanwhile(self, ready: Callable[[], bool]) -> None:
-        self.meter.calibration.record(self._verdicts)
-        self._verdicts = []
+        self._learn()
 
     def observe(self, step: Step) -> None:
+        verdicts: list[Judged] = []
         for request, drafted, accepted in step.outcomes:
             if mirror := self.mirrors.get(request):
                 if mirror.drafts:
-                    self._verdicts.append((mirror.drafts, drafted, accepted))
+                    verdicts.append((mirror.drafts, drafted, accepted))
                 mirror.advance()
-        outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
-        spent_s = self._spent_s(step)
-        self.meter.record(step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens)
+        self._unlearnt.append((step, verdicts, self._spent_s(step)))
+        if not (self._learns_meanwhile and self.meter.verify_s.samples):
+            self._learn()
         self.modes[self.mode] += 1
         self.trace.round(step, mode=self.mode, drafter_steps=self._drafter_steps, **self._traced())
         self._drafter_steps = []
@@ -103,6 +105,15 @@ class Round(Proposer, ABC):
     @property
     def mode(self) -> str:
         return self.plan.mode
+
+    def _learn(self) -> None:
+        for step, verdicts, spent_s in self._unlearnt:
+            self.meter.calibration.record(verdicts)
+            outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
+            self.meter.record(
+                step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens
+            )
+        self._unlearnt = []
 
     def _make_plan(self, mirrors: list[Mirror]) -> Plan:
         rollbacks = len(mirrors) if self.on_demand else sum([m.rollback for m in mirrors])

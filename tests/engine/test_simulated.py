@@ -1,0 +1,85 @@
+"""The simulated device, on a clock that moves only when someone sleeps."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from minispec import LLM, ConfigError, Proposer
+from minispec.engine.device import simulated
+from minispec.engine.device.simulated import PREFERRED_TOKEN
+from minispec.spec.drafter.guess import Guesses
+from minispec.spec.drafter.synthetic import spoil
+from tests.support.engines import greedy, token_ids
+
+MODEL = Path(__file__).parents[2] / "tools" / "configs" / "simulated"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(simulated, "time", clock)
+    return clock
+
+
+def test_a_launch_returns_at_once_and_reading_waits_for_the_curve(clock):
+    class Busy(Proposer):
+        def meanwhile(self, ready):
+            assert not ready()
+            clock.sleep(0.015)
+
+    with LLM(MODEL, Busy(), simulated_pass_ms="1:20,101:30") as llm:
+        results = llm.generate([[5] * 17] * 3, greedy(10, temperature=0.6, top_k=20))
+    assert token_ids(results) == [[PREFERRED_TOKEN] * 10] * 3
+    assert clock.now == pytest.approx(0.025 + 9 * 0.0202)
+
+
+def test_the_sampler_is_the_real_one(clock):
+    with LLM(MODEL, simulated_pass_ms="1") as llm:
+        [result] = llm.generate([5], greedy(4, logit_bias={77: 100}, logprobs=1))
+    assert token_ids([result]) == [[77] * 4]
+    assert result.outputs[0].logprobs[0][PREFERRED_TOKEN].rank == 1
+
+
+def test_text_is_reported_during_the_next_pass_but_step_returns_its_own(clock):
+    with LLM(MODEL, simulated_pass_ms="20") as llm:
+        engine, reports = llm.engine, []
+        result = engine.add_request("a", [5], greedy(4))
+        assert engine.step() == [result] and len(result.outputs[0].pieces) == 1
+
+        def report(results):
+            reports.extend((round(clock.now, 3), len(r.outputs[0].pieces)) for r in results)
+
+        while engine.has_unfinished_requests():
+            engine.step_overlapped(report)
+        assert reports == [(0.04, 2), (0.06, 3), (0.08, 4)] and result.finished
+
+        aborted = engine.add_request("b", [5], greedy(9))
+        engine.step_overlapped(report)
+        engine.abort("b")
+        assert (token_ids([aborted]), aborted.outputs[0].finish_reason) == ([[10]], "abort")
+
+
+def test_synthetic_acceptance_sets_the_hit_rate(clock):
+    drafter = {"model": MODEL, "simulated_pass_ms": "2", "synthetic_acceptance": 0.8}
+    with LLM(MODEL, drafter | {"policy": "ordinary"}, simulated_pass_ms="20", seed=0) as llm:
+        llm.generate([[5]] * 32, greedy(300, temperature=0.6, top_k=20, top_p=0.95))
+        length = llm.engine.stats.speculation.accepted_length
+    assert length == pytest.approx(1 + 0.8 + 0.8**2 + 0.8**3, abs=0.06)
+
+
+def test_a_synthetic_miss_is_recovered_as_often_as_with_real_models():
+    right, none = torch.full((100_000, 1), 10), torch.zeros(100_000, 0)
+    ranked = spoil(Guesses(right, none, none, none, none), 0.8, 264, np.random.default_rng(0))[0]
+    within = (ranked == 10).float().mean(0).cumsum(0)
+    assert within.tolist() == pytest.approx([0.8, 0.91, 0.94, 0.96], abs=0.004)
+
+
+@pytest.mark.parametrize("curve", ["", "fast", "1:0", "0:5", "1:nan", "1:20;2:30"])
+def test_a_bad_curve_is_named(curve):
+    with pytest.raises(ConfigError, match="simulated_pass_ms must be positive COUNT:MS"):
+        LLM(MODEL, simulated_pass_ms=curve)

@@ -77,9 +77,8 @@ def make(request, monkeypatch):
     monkeypatch.setattr(transfer.Download, "wait", counted)
     if request.param == "meta":
         options = {"model": str(CONFIGS / "Qwen3-0.6B"), "load_format": "dummy"}
-        options |= {"attention_backend": "triton", "num_kv_blocks": 1024, "max_model_len": 256}
+        options |= {"num_kv_blocks": 1024, "max_model_len": 256}
         monkeypatch.setattr(hardware, "choose_device", lambda *_: torch.device("meta"))
-        skip_kernel_launches(monkeypatch)
 
     def make_engine(batch):
         engine = Engine(EngineConfig(**options))

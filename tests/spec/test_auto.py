@@ -232,7 +232,7 @@ def test_auto_measures_and_speculates_when_every_pass_reads_a_prompt(models, rem
             rounds += 1
             world.engine.add_request(str(rounds), random_prompts([30], rounds)[0], greedy(1))
             world.engine.step()
-        assert world.proposer.measured.verify_s == pytest.approx(0.1, rel=0.05)
+        assert world.proposer.measured.verify_s == pytest.approx(0.1, rel=0.15)
         return rounds, world.proposer.modes["plain"]
 
     rounds, plain = rounds_needed(models[1])

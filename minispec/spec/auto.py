@@ -15,6 +15,7 @@ from minispec.spec.plan import Measurements, Offer, Plan
 TRIAL_ROUNDS = 8  # of speculating, before its speed-up is judged
 PROBE_ROUND = 3  # of a trial: time is cheaper, which tries costs that may be out of date
 PROBE_PRICE = 0.75
+CONTINUATION_WORTH = 0.5
 LEAST_SPEEDUP = 1.02
 REST_ROUNDS = (16, 32, 64)  # of plain decoding, after one, two and more failed trials
 
@@ -39,7 +40,8 @@ class AutoPlan(Plan):
         counts = at_hand + np.minimum(steps[:, None], coming)
         survival = survival * (np.arange(self.num_drafts) < counts[..., None])
         worth = self._worth(-np.sort(-survival.reshape(len(steps), -1))).max(1)
-        worth_s = (worth - worth[0]) / self._price - (steps - 1) * self.measured.step_s
+        gain = (worth - worth[0]) * (1 if offers[0].on_demand else self._kept_share)
+        worth_s = gain / self._price - (steps - 1) * self.measured.step_s
         return min(longest_s, next((s for s in worth_s[1:].tolist() if s > next_s), 0.0))
 
     def lengths(self, offers: Sequence[Offer]) -> list[int]:
@@ -62,6 +64,17 @@ class AutoPlan(Plan):
         measured = self.measured
         plain_rate = (measured.batch_size + measured.others) / self._plain_s
         return max(1, measured.speedup) * plain_rate * (PROBE_PRICE if self.probe else 1)
+
+    @property
+    def _kept_share(self) -> float:
+        """Of the tokens that a wait adds to this round, those that the next one does not lose.
+
+        Each further draft is one more that can fail, and a failure forfeits the continuation that
+        the request would have had for nothing. That is worth about half of its tokens, since a
+        request in rollback is the likelier to get the next one. A lone request would wait for it.
+        """
+        chance, batch = self.measured.acceptance, self.measured.batch_size
+        return 1 - chance * (1 - chance**self.num_drafts) * CONTINUATION_WORTH * (1 - 1 / batch)
 
     @cached_property
     def _plain_s(self) -> float:

@@ -297,7 +297,7 @@ def test_the_worked_round_of_the_docs():
     measured = Measurements(0.11, 0, 3, 0.5, 3, 2, pass_s=lambda n: 0.09 + 0.01 * n, **fields)
     plan, first = AutoPlan("auto", 3, measured=measured), Offer([0.9, 0.8, 0.4], 0, True)
     offers = [[first, Offer([0.95, 0.7][:count], 3 - count, True)] for count in range(3)]
-    assert plan.patience(offers[0], 0.008) == pytest.approx(0.012, abs=5e-4)
-    assert plan.patience(offers[1], 0.006) == pytest.approx(0.011, abs=5e-4)
-    assert plan.patience(offers[2], 0.006) == 0 < plan.patience(offers[2], 0.0045)
+    assert plan.patience(offers[0], 0.008) == pytest.approx(0.011, abs=5e-4)
+    assert plan.patience(offers[1], 0.006) == pytest.approx(0.010, abs=5e-4)
+    assert plan.patience(offers[2], 0.006) == 0 < plan.patience(offers[2], 0.004)
     assert plan.lengths(offers[2]) == [2, 2] and plan.reach(first, 2) == 6

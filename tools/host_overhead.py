@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--sampling", default="sampled,greedy")
     parser.add_argument("--batch", default="32,128")
     parser.add_argument("--input-len", type=int, default=8)
-    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--max-tokens", type=int, default=1024)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     rows = []

@@ -19,6 +19,7 @@ from minispec.options import option
 from minispec.spec.policy import POLICIES
 
 METHODS = ("plain", "standalone", *POLICIES)
+CHOOSE_THEIR_LENGTH = ("plain", "pearl", "auto")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def throughput(system: System, method: str, num_drafts: int, batch: int) -> floa
         length = sum(system.acceptance**index for index in range(num_drafts + 1))
         costs = system.target_s(batch * (num_drafts + 1)), system.drafter_s(batch)
         return ordinary_throughput(batch, length, num_drafts + 1, *costs)
-    rounds = max(100, 3000 // (batch * system.targets))
+    rounds = min(1500, max(24, 3000 // (batch * system.targets)))
     return (
         simulate(system, POLICIES[method], num_drafts, batch, rounds).tokens_per_s / system.targets
     )
@@ -91,7 +92,7 @@ def predict(config: PlanConfig) -> list[dict[str, Any]]:
 
 
 def _lengths(method: str, lengths: list[int]) -> list[int]:
-    return [max(lengths)] if method in ("plain", "pearl", "auto") else lengths
+    return [max(lengths)] if method in CHOOSE_THEIR_LENGTH else lengths
 
 
 def _row(
@@ -119,7 +120,7 @@ def _row(
         hourly += config.drafter_cost / config.targets
     return {
         "method": method,
-        "drafts": None if method in ("plain", "pearl", "auto") else count,
+        "drafts": None if method in CHOOSE_THEIR_LENGTH else count,
         "batch": batch,
         "output_tokens_per_s": total,
         "latency_s": latency_s,

@@ -30,6 +30,7 @@ from minispec.spec.plan import Policy
 from minispec.spec.target.remote import RemoteProposer
 
 RIGHT, WRONG = range(2)  # the whole vocabulary: a target always writes the first
+WARM_UP_ROUNDS = 6
 LONGEST = 2**30
 HELLO = messages.encode("drafter", Hello("", 2, LONGEST))
 
@@ -72,7 +73,7 @@ def simulate(
     system: System, policy: Callable[[], Policy], num_drafts: int, batch: int, rounds: int = 400
 ) -> Totals:
     world, silenced = _World(system), logging.root.manager.disable
-    drafter, totals = _Drafter(world), world.totals
+    drafter = _Drafter(world)
     logging.disable(logging.WARNING)  # what these servers would log is not the user's concern
     try:
         targets = [
@@ -80,14 +81,16 @@ def simulate(
         ]
         for target in targets:
             world.after(world.rng.random() * system.target_s(batch), target.verify)
-        while totals.modes.total() < rounds * system.targets:
-            totals.seconds, _, event = heapq.heappop(world.events)
-            event()
+        world.run(WARM_UP_ROUNDS * system.targets)
+        world.totals = Totals()
+        for target in targets:
+            target.proposer.counts.clear()
+        world.run(rounds * system.targets)
     finally:
         logging.disable(silenced)
-    totals.requests = sum(target.proposer.counts["requests"] for target in targets)
-    totals.rollbacks = sum(target.proposer.counts["rollbacks"] for target in targets)
-    return totals
+    world.totals.requests = sum(target.proposer.counts["requests"] for target in targets)
+    world.totals.rollbacks = sum(target.proposer.counts["rollbacks"] for target in targets)
+    return world.totals
 
 
 class _World:
@@ -96,10 +99,18 @@ class _World:
         self.rng = random.Random(0)
         self.totals = Totals()
         self.events: list[tuple[float, int, Callable[[], None]]] = []
+        self._now_s = 0.0
         self._order = itertools.count()
 
     def clock(self) -> float:
-        return self.totals.seconds
+        return self._now_s
+
+    def run(self, rounds: int) -> None:
+        started_s = self._now_s
+        while self.totals.modes.total() < rounds:
+            self._now_s, _, event = heapq.heappop(self.events)
+            event()
+        self.totals.seconds = self._now_s - started_s
 
     def after(self, delay_s: float, event: Callable[[], None]) -> None:
         heapq.heappush(self.events, (self.clock() + delay_s, next(self._order), event))

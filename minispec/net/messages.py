@@ -1,5 +1,7 @@
 """The messages of the draft link, and their msgpack encoding. docs/protocol.md specifies them."""
 
+import operator
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -111,6 +113,7 @@ class _Envelope(Struct, array_like=True):
     body: msgspec.Raw
 
 
+_WIRE_FIELDS: Callable[[Draft], Any] = operator.itemgetter(slice(4))
 _ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
 _BODY = msgspec.msgpack.Decoder(Message)
 
@@ -123,12 +126,10 @@ def encode(sender: str, message: Message) -> bytes:
 
 def _for_the_wire(reply: Reply) -> Reply:
     """A draft travels as its first four fields."""
-
-    def cut(drafts: list[Draft]) -> list[Any]:
-        return [draft[:4] for draft in drafts]
-
-    branches = [Branch(branch.at, cut(branch.guesses)) for branch in reply.branches]
-    return msgspec.structs.replace(reply, guesses=cut(reply.guesses), branches=branches)
+    wire = msgspec.structs.replace(reply, guesses=list(map(_WIRE_FIELDS, reply.guesses)))
+    if reply.branches:
+        wire.branches = [Branch(b.at, list(map(_WIRE_FIELDS, b.guesses))) for b in reply.branches]
+    return wire
 
 
 def decode(data: bytes) -> tuple[str, Message]:

@@ -127,5 +127,5 @@ def test_flash_attn_reads_prompts_unless_a_tree_comes_with_them(other, calls):
         return documented_varlen(*args, **keywords)
 
     make = functools.partial(FlashAttention, varlen=varlen)
-    assert worst_error(make, CacheShape(2, 2, 1, 8), EXACT, 256, *batch) < 1e-5
+    assert worst_error(make, CacheShape(2, 2, 1, 16), HALF, 256, *batch) < 3e-3
     assert len(seen) == calls

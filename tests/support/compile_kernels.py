@@ -26,7 +26,13 @@ from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm
 
 CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
-RANKS = {"Qwen3-235B-A22B": 8}
+RANKS = {
+    "Qwen3-0.6B": 1,
+    "Qwen3-32B": 1,
+    "Qwen3-235B-A22B": 8,
+    "R1-Distill-Qwen-1.5B": 1,
+    "R1-Distill-Qwen-32B": 1,
+}
 KERNELS = ("rotate_and_store", "attend", "merge")
 
 
@@ -75,13 +81,13 @@ def resources(kernel, arguments, keywords, major):
 
 
 def main():
-    for folder in sorted(CONFIGS.iterdir()):
-        arch = read_architecture(ModelFiles(str(folder)))
-        shape = CacheShape.of(arch, RANKS.get(folder.name, 1))
+    for model, ranks in RANKS.items():
+        arch = read_architecture(ModelFiles(str(CONFIGS / model)))
+        shape = CacheShape.of(arch, ranks)
         for major in (8, 9):
             for name, arguments, keywords in launches(shape, arch.qk_norm, major):
                 found = resources(getattr(triton_kernels, name), arguments, keywords, major)
-                print(json.dumps({"model": folder.name, "major": major, "kernel": name, **found}))
+                print(json.dumps({"model": model, "major": major, "kernel": name, **found}))
 
 
 if __name__ == "__main__":

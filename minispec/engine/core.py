@@ -191,6 +191,7 @@ class Engine:
     def _run(self, work: list[Work], meanwhile: Callable[[], None]) -> Step:
         started_s = self.clock()
         logits = self.compute(work, [item.num_logits for item in work])
+        self.proposer.launched()
         verification = Verification(logits, work, self.runner.download)
         num_tokens = sum([len(item.tokens) for item in work])
         prompt_tokens = sum([len(item.tokens) for item in work if not item.decodes])

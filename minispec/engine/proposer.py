@@ -48,8 +48,11 @@ class Proposer:
     def begin(self, requests: Sequence[Request]) -> None:
         """These requests are in the pass that starts now, be it to read their prompts."""
 
+    def launched(self) -> None:
+        """The pass is on a GPU's queue, or a CPU has run it. Its sampling is still to be queued."""
+
     def meanwhile(self, ready: Callable[[], bool]) -> None:
-        """The pass is launched. Work done before it is `ready` costs no time."""
+        """All is queued, and the engine would wait now. Work until `ready` costs no time."""
 
     def observe(self, step: Step) -> None:
         """The pass is over, and its tokens are committed."""

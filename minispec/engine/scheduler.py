@@ -107,7 +107,9 @@ class Scheduler:
         """Give a request up to `share` tokens, and at least one unless it is reading a prompt."""
         start, length = request.table.computed, len(request.tokens)
         if request.proposal:
-            self._fit_drafts(request, min(share - 1, budget.drafts))
+            count = len(request.proposal)
+            if count >= share or count > budget.drafts or length + count > request.table.capacity:
+                self._fit_drafts(request, min(share - 1, budget.drafts))
             budget.drafts -= len(request.proposal)
             budget.tokens -= len(request.proposal) + 1
             return verifying(request)

@@ -4,7 +4,6 @@ Each token of a proposal gets a *pick*: the token that plain decoding would writ
 are accepted while they equal their parents' picks, and the last pick ends the round.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -60,9 +59,11 @@ class Verification:
         if (rows := np.flatnonzero(picks == OPEN)).size:
             self._picker.settle(self._logits, self._picks, rows)
             picks, summary, prompt_summary = self._fetch().wait()
-        ends = itertools.accumulate(len(_tokens_to_score(item)) for item in self._scored)
-        parts = np.split(prompt_summary, list(ends))
-        scores = [(item.request, part) for item, part in zip(self._scored, parts, strict=False)]
+        scores = []
+        for item in self._scored:
+            count = len(_tokens_to_score(item))
+            scores.append((item.request, prompt_summary[:count]))
+            prompt_summary = prompt_summary[count:]
         return self._verdicts(picks.astype(np.int64).tolist(), summary), scores
 
     def _fetch(self) -> Download:

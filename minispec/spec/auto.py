@@ -7,6 +7,8 @@ A choice is worth the tokens that it is expected to add, less the price of the t
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
+from operator import itemgetter, mul
 
 import numpy as np
 
@@ -38,19 +40,25 @@ class AutoPlan(Plan):
         steps = np.arange(coming.max() + 1)
         survival, at_hand = self._survival(offers)
         counts = at_hand + np.minimum(steps[:, None], coming)
-        survival = survival * (np.arange(self.num_drafts) < counts[..., None])
-        worth = self._worth(-np.sort(-survival.reshape(len(steps), -1))).max(1)
+        survival = np.where(np.arange(self.num_drafts) < counts[..., None], survival, 0)
+        worth = self._worth(np.sort(survival.reshape(len(steps), -1))[:, ::-1]).max(1, initial=0)
         gain = (worth - worth[0]) * (1 if offers[0].on_demand else self._kept_share)
         worth_s = gain / self._price - (steps - 1) * self.measured.step_s
         return min(longest_s, next((s for s in worth_s[1:].tolist() if s > next_s), 0.0))
 
     def lengths(self, offers: Sequence[Offer]) -> list[int]:
         """The batch's drafts join the pass in order of survival, up to the greatest worth."""
-        survival, at_hand = self._survival(offers)
-        survival = (survival * (np.arange(self.num_drafts) < at_hand[:, None])).ravel()
-        order = np.argsort(-survival, kind="stable")
-        chosen = order[: self._worth(survival[order]).argmax()] // max(1, self.num_drafts)
-        return list(np.bincount(chosen, minlength=len(offers)).tolist())
+        drafts = [
+            (survival, index)
+            for index, offer in enumerate(offers)
+            for survival in accumulate(self._chances(offer), mul)
+        ]
+        drafts.sort(key=itemgetter(0), reverse=True)
+        worth = self._worth(np.array([survival for survival, _ in drafts]))
+        lengths = [0] * len(offers)
+        for _, index in drafts[: np.append(0, worth).argmax()]:
+            lengths[index] += 1
+        return lengths
 
     def reach(self, offer: Offer, verifying: int | None) -> int:
         return (verifying or 0) + 1 + self.num_drafts
@@ -62,7 +70,7 @@ class AutoPlan(Plan):
     def _price(self) -> float:
         """Of a second, in tokens."""
         measured = self.measured
-        plain_rate = (measured.batch_size + measured.others) / self._plain_s
+        plain_rate = (measured.batch_size + measured.others) / float(self._pass_s[0])
         return max(1, measured.speedup) * plain_rate * (PROBE_PRICE if self.probe else 1)
 
     @property
@@ -77,30 +85,29 @@ class AutoPlan(Plan):
         return 1 - chance * (1 - chance**self.num_drafts) * CONTINUATION_WORTH * (1 - 1 / batch)
 
     @cached_property
-    def _plain_s(self) -> float:
-        return float(self.measured.pass_s(_plain_tokens(self.measured)))
+    def _pass_s(self) -> np.ndarray:
+        """By the number of drafts in the pass."""
+        drafts = np.arange(self.measured.batch_size * self.num_drafts + 1)
+        return np.asarray(self.measured.pass_s(_plain_tokens(self.measured) + drafts))
+
+    def _chances(self, offer: Offer) -> list[float]:
+        """Under rejection sampling a draft's chance tells of the tokens before it, and a choice
+        that used it would favour some of them. So such drafts count like ones not made yet.
+        """
+        return offer.chances if offer.exact else [self.measured.acceptance] * len(offer.chances)
 
     def _survival(self, offers: Sequence[Offer]) -> tuple[np.ndarray, np.ndarray]:
-        """[offers, drafts]: the chance that a draft and all before it stand. And how many are made.
-
-        Under rejection sampling a draft's chance tells of the tokens before it, and a choice that
-        used it would favour some of them. So those drafts count like ones that are not made yet.
-        """
-        at_hand = np.array([len(offer.chances) for offer in offers], int)
-        known = at_hand * np.array([offer.exact for offer in offers], bool)
+        """[offers, drafts]: the chance that each stands with all before it. And those at hand."""
+        at_hand = np.array([len(offer.chances) for offer in offers])
         chances = np.full((len(offers), self.num_drafts), self.measured.acceptance, float)
-        chances[np.arange(self.num_drafts) < known[:, None]] = [
-            chance for offer in offers if offer.exact for chance in offer.chances
-        ]
+        made = np.arange(self.num_drafts) < at_hand[:, None]
+        chances[made] = [chance for offer in offers for chance in self._chances(offer)]
         return chances.cumprod(1), at_hand
 
     def _worth(self, survival: np.ndarray) -> np.ndarray:
-        """Of verifying the first 0, 1, 2, ... of these drafts, along the last axis."""
-        counts = np.arange(survival.shape[-1] + 1)
-        extra_s = self.measured.pass_s(_plain_tokens(self.measured) + counts) - self._plain_s
-        tokens = np.zeros((*survival.shape[:-1], len(counts)))
-        tokens[..., 1:] = survival.cumsum(-1)
-        worth: np.ndarray = tokens - self._price * extra_s
+        """Of verifying the first 1, 2, 3, ... of these drafts, along the last axis."""
+        extra_s = self._pass_s[1 : survival.shape[-1] + 1] - self._pass_s[0]
+        worth: np.ndarray = survival.cumsum(-1) - self._price * extra_s
         return worth
 
 

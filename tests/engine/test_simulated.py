@@ -35,7 +35,7 @@ def test_a_launch_returns_at_once_and_reading_waits_for_the_curve(clock):
     with LLM(MODEL, Busy(), simulated_pass_ms="1:20,101:30") as llm:
         results = llm.generate([[5] * 17] * 3, greedy(10, temperature=0.6, top_k=20))
     assert token_ids(results) == [[PREFERRED_TOKEN] * 10] * 3
-    assert clock.now == pytest.approx(0.025 + 9 * 0.0202)
+    assert clock.now == pytest.approx(0.025 + 9 * 0.0202, abs=2e-5)
 
 
 def test_the_sampler_is_the_real_one(clock):

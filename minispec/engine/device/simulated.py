@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 PREFERRED_TOKEN = 10
 LEAD = 40.0  # of its logit over the others
+SPIN_S = 2e-4  # a long sleep would overshoot by about this, where a wait for CUDA spins
 POOL_TOKENS = 2**20
 SMALL_VOCABULARY = 2048
 
@@ -70,5 +71,7 @@ class _LateDownload(Download):
         return time.monotonic() >= self._due_s
 
     def wait(self) -> list[np.ndarray]:
-        time.sleep(max(0.0, self._due_s - time.monotonic()))
+        time.sleep(max(0.0, self._due_s - time.monotonic() - SPIN_S))
+        while not self.ready():
+            time.sleep(1e-6)
         return super().wait()

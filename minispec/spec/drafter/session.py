@@ -43,6 +43,7 @@ class Session(Request):
         self.branches: Branches | None = None
         self.increments = False  # its target needs each guess only once in a round
         self.touched_s = 0.0
+        self._margin = limit // 4 or 1  # of the context, for guesses and for growing
         self._sent = 0  # guesses, in this round
         self._prompt_len = settings.prompt_len
         self._keep_ratio = keep_ratio
@@ -114,10 +115,6 @@ class Session(Request):
         start, guesses = len(self.committed), self.guesses[omitted:]
         return Reply(self.key[1], self.round, status, start, guesses, branches, omitted)
 
-    @property
-    def _margin(self) -> int:
-        return self.max_len // 4 or 1
-
     def _sprout(self, verifying: int) -> None:
         """Start the branches, once their trunk is laid."""
         if not self.branches and not self.wants_steps:
@@ -151,7 +148,7 @@ class Session(Request):
             valid = keep + common_prefix(tokens[keep:end], committed)
             tokens[keep:] = committed
             self.guesses.clear()
-        self.table.rewrite(min(valid, len(tokens) - 1))  # the last token yields the logits
+        self.table.rewrite(valid if valid < len(tokens) else valid - 1)  # the last yields logits
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -47,10 +47,11 @@ class Mirror:
         Under rejection sampling, a plan that saw the drafts could favour some tokens over others.
         """
         exact, room = self.request.sampler.exact, self.request.room
-        drafts = self.drafts[: limit if limit < room else room]
-        coming = min(limit, room) - len(drafts) if self.live and self.has_read else 0
+        limit = limit if limit < room else room
+        drafts = self.drafts[:limit]
+        coming = limit - len(drafts) if self.live and self.has_read else 0
         if exact:
-            chances = calibration.chances(drafts)
+            chances = calibration.chances(drafts) if drafts else []
         else:
             chances, drafts = [calibration.acceptance] * len(drafts), []
         return Offer(chances, coming, exact, drafts, self.rollback, self.overdue, on_demand)

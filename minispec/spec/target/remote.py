@@ -40,6 +40,7 @@ class RemoteProposer(Round):
         self.drafters: dict[Peer, RemoteDrafter] = {}
         self._drafter_of: dict[Mirror, RemoteDrafter] = {}
         self._late: set[RemoteDrafter] = set()  # in this round
+        self._untold: tuple[list[Mirror], list[Offer], bool] | None = None  # for `launched`
         self._bottleneck = False  # told to the drafters: drafting takes longer than verifying
         self._threaded = threaded
 
@@ -59,6 +60,19 @@ class RemoteProposer(Round):
         opened = [] if self.plan.resting else self._open_missing(requests)
         self._queue(opened, [self.meter.num_drafts + 1] * len(opened))
         self._send()
+
+    def launched(self) -> None:
+        """Tell the drafters what the pass verifies, and judge them by this round."""
+        if not self._untold:
+            return
+        (mirrors, offers, waited), self._untold = self._untold, None
+        lengths = [len(mirror.request.proposal) for mirror in mirrors]
+        reaches = list(map(self.plan.reach, offers, lengths))
+        self._queue(mirrors, reaches, lengths if self.plan.branches else None)
+        self._send(timed=not waited)
+        for drafter in self.drafters.values():
+            self._judge(drafter, waited)
+        self._late.clear()
 
     def meanwhile(self, ready: Callable[[], bool]) -> None:
         """Take in replies, but leave off in time to notice the end of the pass at once."""
@@ -114,6 +128,7 @@ class RemoteProposer(Round):
     # What the round asks of a drafter.
 
     def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+        self._untold = None
         self.receive(0)
         for drafter in self.drafters.values():
             drafter.stop_timing(self.clock())
@@ -126,14 +141,9 @@ class RemoteProposer(Round):
         self._send(timed=True)
 
     def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:
-        plan, lengths = self.plan, [len(mirror.request.proposal) for mirror in mirrors]
-        self._queue(
-            mirrors, list(map(plan.reach, offers, lengths)), lengths if plan.branches else None
-        )
-        self._send(timed=not waited)
-        for drafter in self.drafters.values():
-            self._judge(drafter, waited)
-        self._late.clear()
+        self._untold = mirrors, offers, waited
+        if not self._asynchronous:  # else the device need not wait for this
+            self.launched()
 
     def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
         pairs = list(zip(mirrors, offers, strict=True))

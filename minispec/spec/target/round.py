@@ -45,12 +45,12 @@ class Round(Proposer, ABC):
         self._sitting_out: set[Request] = set()
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
         self._unlearnt: list[tuple[Step, list[Judged], float]] = []  # and the time spent
-        self._learns_meanwhile = False  # from a pass during the next, which a GPU leaves time for
+        self._asynchronous = False  # the host is free during a pass, so work is put off until then
         self._waited_s = 0.0
 
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
-        self._learns_meanwhile = engine.runner.asynchronous
+        self._asynchronous = engine.runner.asynchronous
         self.num_decoding = lambda: engine.scheduler.num_decoding
 
     def propose(self, requests: Sequence[Request]) -> None:
@@ -93,7 +93,7 @@ class Round(Proposer, ABC):
                     verdicts.append((mirror.drafts, drafted, accepted))
                 mirror.advance()
         self._unlearnt.append((step, verdicts, self._spent_s(step)))
-        if not (self._learns_meanwhile and self.meter.verify_s.samples):
+        if not (self._asynchronous and self.meter.verify_s.samples):
             self._learn()
         self.modes[self.mode] += 1
         self.trace.round(step, mode=self.mode, drafter_steps=self._drafter_steps, **self._traced())

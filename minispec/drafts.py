@@ -20,7 +20,7 @@ class Draft(NamedTuple):
     token: Count
     q_ids: Annotated[Sequence[Count], Meta(max_length=MAX_Q)] = ()
     q_probs: Annotated[Sequence[Probability], Meta(max_length=MAX_Q)] = ()
-    confidence: Probability = 0.5  # the drafter's largest probability here, whichever token it drew
+    confidence: Probability = 0.5  # how sure the drafter is; with a q, whichever token it drew
     alternatives: Sequence[tuple[int, float]] = ()  # other tokens, and their shares of the rest
     parent: int | None = None  # the earlier draft that it follows, or ROOT; None: the one before it
 
@@ -42,6 +42,8 @@ def check_proposal(proposal: Sequence[Draft], vocab_size: int) -> tuple[list[Dra
                 raise BadProposalError(f"draft {index} has q_ids and q_probs of unequal length")
             if len(draft.q_ids) and not 0 <= min(draft.q_ids) <= max(draft.q_ids) < vocab_size:
                 raise BadProposalError(f"draft {index} has q_ids outside the vocabulary")
+            if len(draft.q_ids) and not 0 <= min(draft.q_probs) <= sum(draft.q_probs) < 1.01:
+                raise BadProposalError(f"draft {index} has q_probs that are no probabilities")
             parent = index - 1 if draft.parent is None else operator.index(draft.parent)
             if not ROOT <= parent < index:
                 raise BadProposalError(f"draft {index} has the parent {parent}")

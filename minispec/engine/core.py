@@ -16,7 +16,7 @@ from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Outcome, Proposer, Step
 from minispec.engine.request import Request
 from minispec.engine.runner import Runner
-from minispec.engine.sampling import picks
+from minispec.engine.sampling import noise
 from minispec.engine.sampling.sampler import KEY_BITS, Sampler, seeded_key
 from minispec.engine.scheduler import Scheduler
 from minispec.engine.stats import Stats
@@ -32,6 +32,8 @@ from minispec.outputs import CompletionOutput, Logprobs, RequestOutput
 from minispec.params import SamplingParams
 
 log = logging.getLogger(__name__)
+
+Committed = tuple[Completion, Outcome, int, float]  # and how many tokens, and when
 
 
 class Engine:
@@ -71,10 +73,11 @@ class Engine:
         self._completions: dict[Request, Completion] = {}
         self._requests: dict[str, list[Request]] = {}  # the unfinished choices, by request id
         self._moves: list[Move] = []  # for the next pass, which may be the first to read them
-        self._unwritten: list[tuple[Completion, Outcome, int, float]] = []  # tokens, and when
-        picks.warm_up(runner.device, self.vocab_size)
-        if runner.asynchronous:
-            collector.calm()
+        self._unwritten: list[Committed] = []
+        self._urgent: list[Committed] = []  # unwritten too: first tokens, and last ones
+        if runner.device.type == "cuda" and not config.drafts_only:
+            noise.fused_race(runner.device)
+        self._restore_collector = collector.calm() if runner.asynchronous else lambda: None
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
@@ -88,8 +91,7 @@ class Engine:
         """End the proposer and the other ranks."""
         self.use(Proposer())
         self.runner.close()
-        if self.runner.asynchronous:
-            collector.resume()
+        self._restore_collector()
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -127,6 +129,7 @@ class Engine:
             self._finish(completion)
             completion.write()
         if not self._requests:
+            self._write()  # no pass is coming to do it
             self.proposer.idle()
 
     def has_unfinished_requests(self) -> bool:
@@ -138,10 +141,12 @@ class Engine:
         return self._write()
 
     def step_overlapped(self, report: Callable[[list[RequestOutput]], None]) -> None:
-        """Like `step`, but on a GPU the results are written and reported during the next pass."""
+        """Like `step`, but a GPU's next pass is launched before most results are reported.
+
+        Only a first token and the end of an output are not put off.
+        """
         self._advance(None, meanwhile=lambda: report(self._write()))
-        if not (self.runner.asynchronous and self._requests):
-            report(self._write())
+        report(self._write(only_urgent=self.runner.asynchronous))
 
     def compute(self, work: Sequence[Work], num_logits: Sequence[int]) -> torch.Tensor:
         """Launch the forward pass, with logits for the last `num_logits` tokens of each item."""
@@ -212,7 +217,8 @@ class Engine:
         completion.commit(verdict.tokens, verdict.logprobs)
         count = len(request.tokens) - before
         outcome = Outcome(request, len(request.proposal), min(len(path), count))
-        self._unwritten.append((completion, outcome, count, now_s))
+        urgent = completion.finish_reason or completion.last_token_s is None
+        (self._urgent if urgent else self._unwritten).append((completion, outcome, count, now_s))
         if request.parents:
             self._move_into_line(request, before, path[: count - 1])
         if request.proposal:
@@ -247,9 +253,11 @@ class Engine:
         self.stats.finished[completion.finish_reason or ""] += 1
         self.stats.end_to_end.observe(self.clock() - completion.arrived_s)
 
-    def _write(self) -> list[RequestOutput]:
+    def _write(self, only_urgent: bool = False) -> list[RequestOutput]:
         """Give the committed tokens their text and their figures. Returns the results that grew."""
-        unwritten, self._unwritten = self._unwritten, []
+        unwritten, self._urgent = self._urgent, []
+        if not only_urgent:
+            unwritten, self._unwritten = self._unwritten + unwritten, []
         for completion, outcome, count, committed_s in unwritten:
             self.stats.record(completion, outcome, count, committed_s)
             completion.write()

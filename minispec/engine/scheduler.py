@@ -144,6 +144,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_seqs:
             return None
         request = next(iter(self.waiting))
+        request.proposal, request.parents = [], []  # whatever a proposer did while it waited
         # The last token is always computed, for its logits, and so is every token to be scored.
         limit = len(request.tokens) if request.scored is None else request.scored
         request.table.reuse_prefix(request.tokens, min(limit - 1, request.settled))
@@ -184,7 +185,6 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        request.proposal = []
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1

@@ -119,3 +119,22 @@ def test_the_engines_seed_repeats_requests_that_have_none(target):
 
     assert run(1) == run(1) != run(2) and run(None) != run(None)
     assert len({tuple(tokens) for tokens in run(1)}) == 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 1}])
+def test_a_q_that_covers_p_cannot_slip_another_token_in(settings):
+    logits = torch.full((400, 300), -200.0).index_fill(1, torch.tensor([7]), 0)
+    draft = Draft(99, [7, 99], [1.0, 5e-5])
+    requests = [make_request(key, False, [draft], **settings) for key in range(200)]
+    assert set(first_tokens(logits, requests)) == {7}
+
+
+def test_without_a_compiler_the_noise_is_the_same(monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: broken)
+    weights, seeds, ids = torch.rand(3, 1001), torch.tensor([[1], [2], [3]]), torch.arange(1001)
+    race = noise.fused_race.__wrapped__(torch.device("cpu"))
+    assert torch.equal(race(weights.clone(), seeds, ids), noise.race(weights, seeds, ids))
+    assert "no compiler" in caplog.text

@@ -1,5 +1,6 @@
 """The simulated device, on a clock that moves only when someone sleeps."""
 
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,9 +60,11 @@ def test_text_is_reported_during_the_next_pass_but_step_returns_its_own(clock):
         assert reports == [(0.04, 2), (0.06, 3), (0.08, 4)] and result.finished
 
         aborted = engine.add_request("b", [5], greedy(9))
-        engine.step_overlapped(report)
+        for _ in range(2):
+            engine.step_overlapped(report)
         engine.abort("b")
-        assert (token_ids([aborted]), aborted.outputs[0].finish_reason) == ([[10]], "abort")
+        assert (token_ids([aborted]), aborted.outputs[0].finish_reason) == ([[10] * 2], "abort")
+        assert engine.step() == []
 
 
 def test_synthetic_acceptance_sets_the_hit_rate(clock):
@@ -83,3 +86,19 @@ def test_a_synthetic_miss_is_recovered_as_often_as_with_real_models():
 def test_a_bad_curve_is_named(curve):
     with pytest.raises(ConfigError, match="simulated_pass_ms must be positive COUNT:MS"):
         LLM(MODEL, simulated_pass_ms=curve)
+
+
+def test_first_tokens_and_ends_are_not_put_off(clock):
+    with LLM(MODEL, simulated_pass_ms="20") as llm:
+        short, long = (llm.engine.add_request(str(n), [5], greedy(n)) for n in (2, 9))
+        for written in ([1, 1], [2, 1]):
+            llm.engine.step_overlapped(lambda results: None)
+            assert list(map(len, token_ids([short, long]))) == written
+        assert short.finished
+
+
+def test_closing_gives_the_garbage_collector_its_settings_back():
+    before = gc.get_threshold()
+    with LLM(MODEL, simulated_pass_ms="1"):
+        assert gc.get_freeze_count()
+    assert (gc.get_threshold(), gc.get_freeze_count()) == (before, 0)

@@ -138,6 +138,7 @@ def test_a_tree_at_the_end_of_the_context(target, room):
         [Draft(5.0)],
         [Draft(5, [5, VOCAB], [0.5, 0.5])],
         [Draft(5, [5, 6], [1.0])],
+        [Draft(5, [5, 6], [float("nan")] * 2)],
         [5],
     ],
     ids=str,
@@ -154,3 +155,20 @@ def test_numpy_integers_are_tokens(target):
     expected = reference_greedy(target, STEM, 9)
     [result] = generate(make_engine(target, Oracle(np.array(STEM + expected))), [STEM], greedy(9))
     assert token_ids([result]) == [expected] and result.speculation.accepted == 6
+
+
+def test_drafts_for_a_request_that_was_not_offered_change_nothing(target):
+    class ForAll(Proposer):
+        seen = set()
+
+        def begin(self, requests):
+            self.seen.update(requests)
+
+        def propose(self, requests):
+            for request in self.seen:
+                request.proposal = [Draft(5)]
+
+    engine = make_engine(target, ForAll(), num_kv_blocks=14, max_num_batched_tokens=16)
+    results = generate(engine, PROMPTS[:3], greedy(20))
+    assert token_ids(results) == [reference_greedy(target, prompt, 20) for prompt in PROMPTS[:3]]
+    assert engine.scheduler.preemptions

@@ -301,3 +301,25 @@ def test_the_worked_round_of_the_docs():
     assert plan.patience(offers[1], 0.006) == pytest.approx(0.010, abs=5e-4)
     assert plan.patience(offers[2], 0.006) == 0 < plan.patience(offers[2], 0.004)
     assert plan.lengths(offers[2]) == [2, 2] and plan.reach(first, 2) == 6
+
+
+class Unruly(Plan):
+    """It would wait for ever, and answers with NumPy's numbers, some of them out of range."""
+
+    def patience(self, offers, next_s):
+        return 0.01
+
+    def lengths(self, offers):
+        return np.array([99.0, -1.0])[: len(offers)]
+
+    def reach(self, offer, verifying):
+        return np.int64(999)
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_an_unruly_plan_costs_only_time(models, remote):
+    policy = SimpleNamespace(plan=lambda measured: Unruly("unruly", np.int64(3)))
+    world = make_world(*models[:2], policy)
+    if not remote:
+        world.draft_in_process(models[1], policy=policy)
+    assert speedup(world, 2, 30) > 0.8 and world.engine.stats.speculation.accepted > 10

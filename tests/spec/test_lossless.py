@@ -147,7 +147,7 @@ def test_plain_sampling_follows_the_targets_distribution(pair, seed):
 
 
 def accept_everything(p, ids, seeds, drawn, vocab_size):
-    return torch.where(drawn.bars.isfinite(), drawn.tokens, picks.draw(p, ids, seeds)[1])
+    return torch.where(drawn.bars.isfinite(), drawn.tokens, picks.draw(p, ids, seeds))
 
 
 def forget_the_residual(p, ids, seeds, drawn, vocab_size, right=picks.rejection_sample):

@@ -5,15 +5,23 @@ draw does not depend on the drafter. docs/protocol.md has the formula.
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from minispec.engine.device.transfer import upload
+from minispec.engine.model.files import first_line
+
+log = logging.getLogger(__name__)
+
+Race = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Integers = Any  # of 64 bits: a NumPy array on the host, or a tensor
 
 BITS = 23
+TYPICAL_VOCABULARY = 2**17  # the compiler tunes for the first size that it sees
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -34,14 +42,32 @@ def race(weights: torch.Tensor, seeds: torch.Tensor, ids: torch.Tensor) -> torch
 
 
 def race_of_all(weights: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
-    """`race` over the whole vocabulary. On a GPU its twenty operators are fused into one pass."""
+    """`race` over the whole vocabulary, using `weights` up. A GPU does it in one pass."""
     ids = torch.arange(weights.shape[1], device=weights.device)
-    return (_fused_race() if weights.is_cuda else race)(weights, seeds, ids)
+    return (fused_race(weights.device) if weights.is_cuda else race)(weights, seeds, ids)
 
 
 @functools.cache
-def _fused_race() -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]:
-    return torch.compile(race, dynamic=True)
+@torch.inference_mode()
+def fused_race(device: torch.device) -> Race:
+    """Compiles for seconds at its first call, which an engine therefore makes when it starts."""
+    fused: Race = torch.compile(race, dynamic=True)
+    try:
+        for rows in (2, 1):  # one row is compiled apart
+            [seeds] = upload([np.zeros((rows, 1), np.int64)], device)
+            ids = torch.arange(TYPICAL_VOCABULARY, device=device)
+            fused(torch.ones(rows, len(ids), device=device), seeds, ids)
+    except RuntimeError as error:  # it needs Triton and a C compiler, unlike the sdpa back end
+        log.warning("sampling without a filter will be slow: %s", first_line(error))
+        return _race_in_parts
+    return fused
+
+
+def _race_in_parts(weights: torch.Tensor, seeds: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """The 64-bit temporaries of a whole batch would not fit into the memory that is reserved."""
+    for part, own_ids in zip(weights.chunk(8, 1), ids.chunk(8), strict=True):
+        part.copy_(race(part, seeds, own_ids))
+    return weights
 
 
 def _bits(seeds: Integers, ids: Integers) -> Integers:

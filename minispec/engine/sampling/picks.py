@@ -21,6 +21,7 @@ from minispec.engine.work import Work
 CANDIDATES = 1024  # the most tokens that top-k, top-p and min-p are first looked for among
 TIES = 12  # candidates past the top k, which in 16 bits often tie with the k-th
 SORTED_ROWS = 64  # whose whole vocabulary is sorted at once
+ALL_BUT_A_TRACE = 1 - 1e-6  # of p is taken away, so that a q that covers it leaves a draw from p
 OPEN = -1  # as a pick: the row keeps more tokens than its candidates
 
 
@@ -84,7 +85,7 @@ class Picker:
         if drawn:
             tokens = rejection_sample(p, ids, seeds, Drawn(*drawn), vocab_size)
         else:
-            _, tokens = draw(p, ids, seeds)
+            tokens = draw(p, ids, seeds)
         picks[index] = (tokens if is_open is None else tokens.masked_fill(is_open, OPEN))[:, 0]
 
 
@@ -97,13 +98,11 @@ class Drawn(NamedTuple):
     q_probs: torch.Tensor
 
 
-def draw(
-    weights: torch.Tensor, ids: torch.Tensor | None, seeds: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The winning score and token of each row, each [rows, 1]. Without `ids`, a column is an id."""
-    scores = noise.race_of_all(weights, seeds) if ids is None else noise.race(weights, seeds, ids)
-    best, columns = scores.max(1, keepdim=True)
-    return best, columns if ids is None else ids.gather(1, columns)
+def draw(weights: torch.Tensor, ids: torch.Tensor | None, seeds: torch.Tensor) -> torch.Tensor:
+    """A token for each row, [rows, 1]. Without `ids`, a column is an id."""
+    if ids is None:
+        return noise.race_of_all(weights, seeds).argmax(1, keepdim=True)
+    return ids.gather(1, noise.race(weights, seeds, ids).argmax(1, keepdim=True))
 
 
 def rejection_sample(
@@ -112,17 +111,13 @@ def rejection_sample(
     """A token from each row of `p`, which is used up. It is the draft as often as is possible."""
     if ids is None:
         p_x = p.gather(1, drawn.tokens)
-        p.scatter_add_(1, drawn.q_ids, -drawn.q_probs)
+        taken = drawn.q_probs.minimum(p.gather(1, drawn.q_ids) * ALL_BUT_A_TRACE)
+        p.scatter_add_(1, drawn.q_ids, -taken)
     else:
         p_x = (p * (ids == drawn.tokens)).sum(1, keepdim=True)
-        p -= (
-            p.new_zeros(len(p), vocab_size)
-            .scatter_add_(1, drawn.q_ids, drawn.q_probs)
-            .gather(1, ids)
-        )
-    best, others = draw(p.clamp_(min=0), ids, seeds)
-    accepted = (drawn.bars < p_x) | (best == 0)  # nothing is left if p = q but for rounding
-    return torch.where(accepted, drawn.tokens, others)
+        q = p.new_zeros(len(p), vocab_size).scatter_add_(1, drawn.q_ids, drawn.q_probs)
+        p -= q.gather(1, ids).minimum(p * ALL_BUT_A_TRACE)
+    return torch.where(drawn.bars < p_x, drawn.tokens, draw(p, ids, seeds))
 
 
 def drawn_drafts(work: Sequence[Work]) -> dict[int, Draft]:
@@ -156,11 +151,3 @@ def _tabulate(drafts: Mapping[int, Draft], seeds: np.ndarray) -> list[np.ndarray
     q_x = (q_probs * (q_ids == tokens)).sum(1)
     bars = np.where(q_x > 0, q_x * noise.coins(seeds), np.inf).astype(np.float32)
     return [tokens, bars[:, None], q_ids, q_probs]
-
-
-@torch.inference_mode()
-def warm_up(device: torch.device, vocab_size: int) -> None:
-    """Compile what a GPU's first sampled request would else wait for. One row is a case apart."""
-    for rows in (2, 1) if device.type == "cuda" else ():
-        seeds, *_ = upload([np.zeros((rows, 1), np.int64)], device)
-        draw(torch.ones(rows, vocab_size, device=device), None, seeds)

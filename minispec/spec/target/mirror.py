@@ -33,7 +33,7 @@ class Mirror:
     def update(self, ahead: int, verifying: int | None = None) -> Update | None:
         """What is new since the last update, if anything is."""
         tokens, told = self.request.tokens, self._told
-        ahead = max(0, min(ahead, self.request.room, MAX_AHEAD))
+        ahead = max(0, min(int(ahead), self.request.room, MAX_AHEAD))
         if told == len(tokens) and ahead <= self._ahead and verifying is None:
             return None
         self.round += 1

@@ -51,7 +51,8 @@ class Round(Proposer, ABC):
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
         self._asynchronous = engine.runner.asynchronous
-        self.num_decoding = lambda: engine.scheduler.num_decoding
+        scheduler = engine.scheduler  # a cycle with the engine would keep its memory for longer
+        self.num_decoding = lambda: scheduler.num_decoding
 
     def propose(self, requests: Sequence[Request]) -> None:
         for timeout_s in self.run(requests):
@@ -75,7 +76,7 @@ class Round(Proposer, ABC):
             offers = yield from self._wait(verified, offers)
         for mirror, offer, length in zip(verified, offers, plan.lengths(offers), strict=True):
             if length > 0:
-                mirror.request.proposal = mirror.drafts[: min(length, len(offer.chances))]
+                mirror.request.proposal = mirror.drafts[: min(int(length), len(offer.chances))]
         self._verifying(verified, offers, waits)
         self._waited_s = self.clock() - started_s
 
@@ -141,7 +142,7 @@ class Round(Proposer, ABC):
         return verified
 
     def _look(self, mirrors: list[Mirror]) -> list[Offer]:
-        limit, calibration = self.plan.num_drafts, self.meter.calibration
+        limit, calibration = max(0, int(self.plan.num_drafts)), self.meter.calibration
         return [mirror.offer(limit, calibration, self.on_demand) for mirror in mirrors]
 
     def _wait(
@@ -152,6 +153,8 @@ class Round(Proposer, ABC):
         deadline_s, due_s = now_s + self._cap_s, now_s + self._first_draft_s
         # Drafts that are late are expected to take as long again.
         while (patience_s := self.plan.patience(offers, abs(due_s - now_s))) > 0:
+            if not any(offer.coming for offer in offers):
+                break
             if now_s >= deadline_s:
                 self._gave_up(mirrors, offers)
                 break

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
@@ -45,9 +45,12 @@ def build_target(config: EngineConfig, speculative: SpeculativeConfig) -> Engine
 
 
 def share_gpu(
-    config: EngineConfig, speculative: SpeculativeConfig
+    config: EngineConfig, speculative: SpeculativeConfig, own_process: Sequence[bool] = ()
 ) -> tuple[EngineConfig, SpeculativeConfig]:
-    """Size the pools of a target and a draft model together, if they are to be on one GPU."""
+    """Size the pools of a target and a draft model together, if they are to be on one GPU.
+
+    A benchmark may run several copies of the draft model, and says which have their own process.
+    """
     if not speculative.model or not speculative.shares_gpu(config):
         return config, speculative
     sized = speculative.gpu_memory_utilization or (
@@ -59,7 +62,8 @@ def share_gpu(
     device = hardware.choose_device(drafter.device)
     if device.type == "cpu":
         return config, speculative
-    config, drafter = divide_gpu(config, drafter, device, speculative.method == "remote")
+    own_process = own_process or [speculative.method == "remote"]
+    config, drafter = divide_gpu(config, drafter, device, own_process)
     return config, dataclasses.replace(speculative, num_kv_blocks=drafter.num_kv_blocks)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from minispec.curves import parse_points
+from minispec.drafts import MAX_BRANCHES
 from minispec.errors import ConfigError
 from minispec.options import check_names, check_options, option
 from minispec.spec.auto import Auto
@@ -14,7 +15,7 @@ from minispec.spec.policy import make_policy
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DRAFTS, AUTO_DRAFTS = 3, Auto.default_num_drafts
-BRANCHES = 8
+BRANCHES, GPU_BRANCHES = 8, 24
 SHARED_GPU_UTILIZATION = 0.08  # for a drafter on its target's GPU, unless they divide it
 ATTENTION_BACKENDS = ("auto", "sdpa", "triton", "flash")
 
@@ -153,7 +154,7 @@ class SpeculativeConfig(Config):
     max_num_seqs: int | None = option(None, ge=1, flag=None)
     num_kv_blocks: int | None = option(None, ge=1, flag=None)
     context_keep_ratio: Any = option(1.0, flag=None)
-    max_branches: int = option(BRANCHES, ge=0, le=256, flag=None)
+    max_branches: int | None = option(None, ge=0, le=MAX_BRANCHES, flag=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -231,11 +232,12 @@ class DrafterConfig(Config):
     fairness_interval: int = option(
         10, "a step for its own users after this many speculative steps", ge=1
     )
-    max_branches: int = option(
-        BRANCHES,
-        "outcomes of a verification to draft for in one spare step; 0 for none",
+    max_branches: int | None = option(
+        None,
+        "outcomes of a verification to draft for in one spare step; 0 for none "
+        f"(default: {BRANCHES} on a CPU, {GPU_BRANCHES} on a GPU)",
         ge=0,
-        le=256,
+        le=MAX_BRANCHES,
     )
     context_keep_ratio: Any = option(
         1.0, "share of a long prompt to keep, half from each end; auto compresses under load"

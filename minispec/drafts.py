@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 MAX_Q = 64
+MAX_BRANCHES = 256
 ROOT = -1  # as a parent: the last committed token
 
 # The bounds hold for what arrives over the draft link.

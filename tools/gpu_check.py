@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -95,8 +96,9 @@ def main() -> None:
     rows = []
     for stage, jobs in args.stages.items():
         started = time.monotonic()
-        rows += run_stage(stage, jobs, args)
-        print(f"{stage}: {time.monotonic() - started:.0f} s", flush=True)
+        rows += (own := run_stage(stage, jobs, args))
+        verdicts = Counter(row["verdict"] for row in own if row["verdict"])
+        print(f"{stage}: {time.monotonic() - started:.0f} s, {dict(verdicts)}", flush=True)
     print(f"\n{table(rows)}\n\nThe logs are in {args.output}")
     sys.exit(any(row["verdict"] in ("FAILED", "MISSED") for row in rows))
 

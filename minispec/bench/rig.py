@@ -140,7 +140,7 @@ class Rig(contextlib.ExitStack):
             drafter, address = self.drafter(*drafter_flags, latency_s=latency_s)
             settings |= {"method": "remote", "policy": method, "listen": address}
             settings |= NO_DRAFT_MODEL
-            beside = self.speculative.device in (None, self.config.device)
+            beside = self.speculative.shares_gpu(self.config)
             contender.devices["drafter"] = int(not beside) if self.on_gpu else self.draft_threads
             contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None
         elif method == "ngram":

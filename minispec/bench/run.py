@@ -105,7 +105,13 @@ class Benchmark:
 
     def rig(self) -> Rig:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
-        return Rig(self.engine, self.speculative, self.folder, self.config.link_latency_ms / 1000)
+        engine, speculative = self.engine, self.speculative
+        drafting = set() if self.config.url else set(self.methods) - {"plain", "ngram"}
+        if own_process := {method not in LOCAL_METHODS for method in drafting}:
+            from minispec.assemble import share_gpu  # imports torch
+
+            engine, speculative = share_gpu(engine, speculative, list(own_process))
+        return Rig(engine, speculative, self.folder, self.config.link_latency_ms / 1000)
 
     def contenders(self, rig: Rig) -> list[Contender]:
         config = self.config

@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from minispec.drafts import Count, Draft
+from minispec.drafts import MAX_BRANCHES, Count, Draft
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_AHEAD = 64
-MAX_BRANCHES = 256
 Q_TOLERANCE = 1e-4
 
 Guess = Draft  # its released name

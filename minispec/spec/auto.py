@@ -144,6 +144,8 @@ class Auto:
 
 def _useful_drafts(measured: Measurements) -> int:
     """How far to draft: as far as a request with unusually sure drafts would be verified."""
+    if measured.longest:  # a large batch shows that, and its unused drafts cost the host dearly
+        return min(measured.num_drafts, measured.longest + 1)
     batch, counts = measured.batch_size, np.arange(measured.num_drafts + 1)
     sure = measured.acceptance**0.25  # about a quarter of the usual rejections
     tokens = measured.others + batch * (sure**counts).cumsum()

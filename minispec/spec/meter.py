@@ -1,5 +1,6 @@
 """Live measurements of what rounds cost and yield."""
 
+import itertools
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
 from minispec.spec.plan import Measurements
 
+MANY_PROPOSALS = 256
 CAP_STEPS = 4
 CAP_FLOOR_S = 0.06
 
@@ -48,6 +50,8 @@ class Meter:
         self._gain = Average(0.1, value=1, samples=1)  # a request's tokens in a round
         self._length = Average(0.1, value=1, samples=1)  # a round's time, in plain passes
         self._last_step_s = 0.0
+        self._lengths: deque[list[int]] = deque(maxlen=8)  # of the last passes' proposals
+        self._longest: int | None = None
         self._prompt_tokens = deque([0] * 5, maxlen=5)  # beside the decoding of the last passes
 
     def pass_s(self, tokens: Any) -> Any:
@@ -64,12 +68,16 @@ class Meter:
     ) -> None:
         """One pass, with each request's numbers of drafted and accepted tokens."""
         self._last_step_s = seconds
-        drafted = sum([drafted for drafted, _ in outcomes])
+        lengths = [drafted for drafted, _ in outcomes if drafted]
+        drafted = sum(lengths)
         accepted = sum([accepted for _, accepted in outcomes])
         if drafted:
-            self.accepted_length.add(1 + accepted / sum([count > 0 for count, _ in outcomes]))
+            self.accepted_length.add(1 + accepted / len(lengths))
         if not (decoding := tokens - prompt_tokens - drafted):
             return  # prompts alone say little about a round
+        self._lengths.append(lengths)
+        recent = sorted(itertools.chain(*self._lengths))
+        self._longest = recent[-len(recent) // 20] if len(recent) >= MANY_PROPOSALS else None
         self._prompt_tokens.append(prompt_tokens)
         self.costs.add(int(self.padded(tokens)), seconds)
         self.calibration.fade()
@@ -103,6 +111,7 @@ class Meter:
             others,
             reading,
             statistics.median_low(self._prompt_tokens),
+            self._longest,
         )
 
     def _plain_s(self, batch_size: int) -> float:

@@ -29,6 +29,7 @@ class Measurements:
     others: int = 0  # decoding requests in the same pass that get no drafts
     reading: bool = False  # the drafter is reading every context, so it cannot be judged yet
     prompt_tokens: int = 0  # that a usual pass reads beside its decoding requests
+    longest: int | None = None  # drafts that few proposals exceed; known for large batches only
 
     @property
     def drafting_is_bottleneck(self) -> bool:

@@ -105,6 +105,15 @@ def test_a_child_leaves_room_for_its_own_context(monkeypatch):
     assert ours == theirs and CONTEXT < (local - ours) * per_token < 2 * CONTEXT
 
 
+def test_a_benchmark_leaves_room_for_a_local_and_a_remote_drafter(monkeypatch):
+    Card(monkeypatch, 80)
+    target, speculative = share_gpu(*configs(QWEN), own_process=[False, True])
+    engines = [target, *[speculative.engine_config(target)] * 2]
+    needs = [(memory.estimate_needs(each, META), 16 * each.num_kv_blocks) for each in engines]
+    used = CONTEXT + sum(n.weights + n.reserve + tokens * n.per_token for n, tokens in needs)
+    assert used == pytest.approx(0.9 * torch.cuda.mem_get_info(META)[1], rel=0.01)
+
+
 @pytest.mark.parametrize(("gigabytes", "ranks"), [(80, 8), (141, 4), (141, 8)])
 def test_the_largest_pair_fits_its_ranks(monkeypatch, gigabytes, ranks):
     Card(monkeypatch, gigabytes)

@@ -27,7 +27,9 @@ def batches(stage: Stage, block_size: int) -> list:
         random_batch(1, block_size, 3000, 256, KINDS * 3),
         random_batch(2, block_size, 900, 8, ("decode", "chain", "tree") * 43),
         make_batch([random_span(rng, "tree", 500, 256), (30_000, 1, None)], block_size, rng),
-        make_batch([(0, 1500, None), (700, 900, None)], block_size, rng),
+        make_batch(
+            [(0, 1500, None), (700, 900, None), (0, 65, None), (10, 129, None)], block_size, rng
+        ),
     ]
 
 

@@ -72,15 +72,18 @@ def pool_blocks(
 
 
 def divide_gpu(
-    target: EngineConfig, drafter: EngineConfig, device: torch.device, own_process: bool
+    target: EngineConfig, drafter: EngineConfig, device: torch.device, own_process: Sequence[bool]
 ) -> tuple[EngineConfig, EngineConfig]:
     """Both configs, with pools for the same number of tokens within the target's share.
 
     A pool whose size is given stays so, and the other takes no more than it can use.
+    `own_process` has an entry for each copy of the drafter.
     """
     ours, theirs = _Estimate.of(target, device), _Estimate.of(drafter, device)
-    context = CONTEXT_BYTES if own_process else 0
-    needs = [ours.needs, theirs.needs._replace(reserve=theirs.needs.reserve + context)]
+    copies = Needs(*(len(own_process) * size for size in theirs.needs))
+    reserve = copies.reserve + CONTEXT_BYTES * sum(own_process)
+    theirs = theirs._replace(needs=copies._replace(reserve=reserve))
+    needs = [ours.needs, theirs.needs]
     forget_closed_engines(device)
     free, total = torch.cuda.mem_get_info(device)
     share = min(int(target.gpu_memory_utilization * total), free)

@@ -78,7 +78,9 @@ class SdpaAttention:
             kv = by_block[:, blocks].flatten(1, 2)[:, None, : span.end]
             # The fused kernel that takes a mask takes no grouped heads, so KV heads pass as its
             # batch: [kv_heads, group, tokens, dim].
-            k, v = kv.expand(-1, self.shape.group, -1, -1).chunk(2)
+            kv = kv.expand(-1, self.shape.group, -1, -1)
+            # With heads of stride 0, that kernel gives a block's lone query the wrong mask row.
+            k, v = (kv if mask is None else kv.contiguous()).chunk(2)
             q = torch.unflatten(q, 1, (kv_heads, -1)).permute(1, 2, 0, 3)
             with sdpa_kernel(GPU_KERNELS):
                 return F.scaled_dot_product_attention(q, k, v, mask).permute(2, 0, 1, 3).flatten(1)

@@ -34,7 +34,10 @@ class Decoder:
         )
         hide = True if shard.rank else None  # None: unless there is a terminal
         progress = tqdm(range(arch.num_layers), "loading", leave=False, disable=hide, delay=2)
-        self.layers = [Layer(arch, weights, kernels, shard, index) for index in progress]
+        self.layers = []
+        for index in progress:
+            self.layers.append(Layer(arch, weights, kernels, shard, index))
+            torch.cuda.empty_cache()  # or the next weights would pin this layer's freed segments
         self.norm = kernels.norm(
             weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
         )

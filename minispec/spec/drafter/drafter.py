@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from minispec.config import DrafterConfig
+from minispec.config import BRANCHES, GPU_BRANCHES, DrafterConfig
 from minispec.engine.core import Engine
 from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work
@@ -34,6 +34,8 @@ class Drafter:
         self.scheduler = Scheduler(pool, users.max_seqs, users.max_tokens, rival=users)
         blocks = max(1, pool.num_blocks // 2) if shared else pool.num_blocks
         self.limit = max(2, min(engine.max_model_len, blocks * pool.block_size))
+        usual = GPU_BRANCHES if engine.runner.asynchronous else BRANCHES
+        self._max_branches = usual if config.max_branches is None else config.max_branches
         self._news: dict[Session, None] = {}  # those that owe their target a reply
         self._refusals: list[tuple[str, Reply]] = []
 
@@ -45,7 +47,7 @@ class Drafter:
     def spare_rows(self) -> int:
         """For branches, in one step. The engine's own requests leave less and less."""
         users = self.engine.scheduler
-        return 2 * self.config.max_branches // (2 + len(users.running) + len(users.waiting))
+        return 2 * self._max_branches // (2 + len(users.running) + len(users.waiting))
 
     @property
     def branching(self) -> bool:

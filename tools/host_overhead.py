@@ -1,6 +1,7 @@
 """What the host costs at the paper's batch sizes: every method through `LLM`, on a simulated GPU.
 
-The methods take turns in each repeat. A limit is what the same passes give with no host time.
+The methods take turns in each repeat. "busy" is the share of the time that the passes in the
+target's process account for. "of the limit" is stricter: see `limit`.
 """
 
 import contextlib
@@ -8,11 +9,13 @@ import random
 import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from minispec import LLM, SamplingParams
 from minispec.bench.report import table
 from minispec.curves import curve, parse_points
 from minispec.flags import Parser, parse_counts, run_command
+from minispec.spec.target.local import LocalProposer
 
 MODEL = str(Path(__file__).parent / "configs" / "simulated")
 SAMPLING = {
@@ -46,14 +49,25 @@ def limit(method: str, batch: int, args) -> float | None:
     return batch / target_s(batch) if method == "plain" else None
 
 
-def speed(llm: LLM, batch: int, sampling: str, args) -> float:
-    """All the output tokens of one call of `generate`, over all its time."""
+def busy_s(llm: LLM) -> float:
+    proposer = llm.engine.proposer
+    local = [proposer.drafter.engine] if isinstance(proposer, LocalProposer) else []
+    return sum(engine.runner.busy_s for engine in (llm.engine, *local))
+
+
+class Run(NamedTuple):
+    speed: float  # all the output tokens of one call of `generate`, over all its time
+    busy: float
+
+
+def measure(llm: LLM, batch: int, sampling: str, args) -> Run:
     prompts = [random.choices(range(3, 259), k=args.input_len) for _ in range(batch)]
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True, **SAMPLING[sampling])
-    started_s = time.perf_counter()
+    started_s, before_s = time.perf_counter(), busy_s(llm)
     results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - started_s
-    return sum(len(result.outputs[0].token_ids) for result in results) / seconds
+    tokens = sum(len(result.outputs[0].token_ids) for result in results)
+    return Run(tokens / seconds, (busy_s(llm) - before_s) / seconds)
 
 
 def main() -> None:
@@ -75,12 +89,12 @@ def main() -> None:
         for sampling in args.sampling.split(","):
             for batch in parse_counts("--batch", args.batch):
                 runs = [
-                    {method: speed(llm, batch, sampling, args) for method, llm in llms.items()}
+                    {method: measure(llm, batch, sampling, args) for method, llm in llms.items()}
                     for _ in range(args.repeats)
                 ]
                 for method, llm in llms.items():
-                    median = statistics.median(run[method] for run in runs)
-                    ratios = [run[method] / run["plain"] for run in runs]
+                    median = statistics.median(run[method].speed for run in runs)
+                    ratios = [run[method].speed / run["plain"].speed for run in runs]
                     most = limit(method, batch, args)
                     rows.append(
                         {
@@ -88,7 +102,8 @@ def main() -> None:
                             "requests": batch,
                             "method": method,
                             "tokens/s": round(median),
-                            "of the limit": most and median / most,
+                            "busy": f"{statistics.median(run[method].busy for run in runs):.3f}",
+                            "of the limit": most and f"{median / most:.3f}",
                             "over plain": statistics.median(ratios),
                             "range": f"{min(ratios):.2f}-{max(ratios):.2f}",
                             "timeouts": llm.engine.proposer.status().get("events/timeouts", 0),

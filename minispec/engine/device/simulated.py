@@ -28,6 +28,7 @@ SMALL_VOCABULARY = 2048
 
 
 class SimulatedRunner(Runner):
+    busy_s = 0.0  # in all its passes
     _busy_until_s = 0.0
     _logits: torch.Tensor  # [vocabulary], the same after every token
 
@@ -36,8 +37,9 @@ class SimulatedRunner(Runner):
         return True
 
     def run_shard(self, batch: Batch) -> torch.Tensor:
-        self._busy_until_s = max(self._busy_until_s, time.monotonic())
-        self._busy_until_s += self._pass_s(len(batch.tokens))
+        pass_s = self._pass_s(len(batch.tokens))
+        self._busy_until_s = max(self._busy_until_s, time.monotonic()) + pass_s
+        self.busy_s += pass_s
         return self._logits.repeat(len(batch.logit_rows), 1)
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Download:

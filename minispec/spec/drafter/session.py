@@ -152,10 +152,10 @@ class Session(Request):
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
+    length, limit = 0, min(len(a), len(b))
+    while length < limit and a[length] == b[length]:
+        length += 1
+    return length
 
 
 def _sampler(settings: Settings, vocab_size: int) -> Sampler:

@@ -11,6 +11,7 @@ from minispec.engine.request import Request
 from minispec.errors import ConfigError
 from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
+from minispec.spec.plan import Offer
 from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
 
@@ -71,7 +72,7 @@ class LocalProposer(Round):
             mirror.live = mirror.has_read = True
         return mirrors
 
-    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
+    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
         """Only for this round's drafts: continuations would overlap with nothing."""
         self._asked = {mirror.session: mirror for mirror in mirrors}
         updates = [update for mirror in mirrors if (update := mirror.update(self.plan.num_drafts))]

@@ -136,8 +136,8 @@ class RemoteProposer(Round):
         self._open_missing(requests)
         return [self.mirrors[request] for request in requests if request in self.mirrors]
 
-    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
-        self._queue(mirrors, reaches)
+    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+        self._queue(mirrors, [self.plan.reach(offer, None) for offer in offers])
         self._send(timed=True)
 
     def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:

@@ -72,7 +72,7 @@ class Round(Proposer, ABC):
         offers = self._look(verified)
         waits = plan.patience(offers, self._first_draft_s) > 0
         if waits:
-            self._ask(verified, [plan.reach(offer, None) for offer in offers])
+            self._ask(verified, offers)
             offers = yield from self._wait(verified, offers)
         for mirror, offer, length in zip(verified, offers, plan.lengths(offers), strict=True):
             if length > 0:
@@ -138,7 +138,7 @@ class Round(Proposer, ABC):
                 mirror.verified_s = now_s
             others = [mirror for mirror in mirrors if mirror not in chosen]
             self._sitting_out = {mirror.request for mirror in others}
-            self._ask(others, [self.plan.reach(offer, None) for offer in self._look(others)])
+            self._ask(others, self._look(others))
         return verified
 
     def _look(self, mirrors: list[Mirror]) -> list[Offer]:
@@ -179,8 +179,8 @@ class Round(Proposer, ABC):
         """Open the sessions that are missing, and return those of these requests."""
 
     @abstractmethod
-    def _ask(self, mirrors: list[Mirror], reaches: list[int]) -> None:
-        """Have the drafter guess this far past each request's committed tokens."""
+    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+        """Tell the drafter of the committed tokens, and have it guess on from there."""
 
     @property
     @abstractmethod

@@ -70,7 +70,7 @@ class AutoPlan(Plan):
     def _price(self) -> float:
         """Of a second, in tokens."""
         measured = self.measured
-        plain_rate = (measured.batch_size + measured.others) / float(self._pass_s[0])
+        plain_rate = (measured.batch_size + measured.others) / self._plain_s
         return max(1, measured.speedup) * plain_rate * (PROBE_PRICE if self.probe else 1)
 
     @property
@@ -85,10 +85,8 @@ class AutoPlan(Plan):
         return 1 - chance * (1 - chance**self.num_drafts) * CONTINUATION_WORTH * (1 - 1 / batch)
 
     @cached_property
-    def _pass_s(self) -> np.ndarray:
-        """By the number of drafts in the pass."""
-        drafts = np.arange(self.measured.batch_size * self.num_drafts + 1)
-        return np.asarray(self.measured.pass_s(_plain_tokens(self.measured) + drafts))
+    def _plain_s(self) -> float:
+        return float(self.measured.pass_s(_plain_tokens(self.measured)))
 
     def _chances(self, offer: Offer) -> list[float]:
         """Under rejection sampling a draft's chance tells of the tokens before it, and a choice
@@ -106,7 +104,8 @@ class AutoPlan(Plan):
 
     def _worth(self, survival: np.ndarray) -> np.ndarray:
         """Of verifying the first 1, 2, 3, ... of these drafts, along the last axis."""
-        extra_s = self._pass_s[1 : survival.shape[-1] + 1] - self._pass_s[0]
+        tokens = _plain_tokens(self.measured) + np.arange(survival.shape[-1] + 1)
+        extra_s = self.measured.pass_s(tokens)[1:] - self._plain_s
         worth: np.ndarray = survival.cumsum(-1) - self._price * extra_s
         return worth
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +18,7 @@ from minispec.net.messages import Reply
 from minispec.spec.auto import Auto, AutoPlan
 from minispec.spec.calibration import Calibration
 from minispec.spec.costs import CostCurve
+from minispec.spec.meter import Meter
 from minispec.spec.plan import Measurements
 from minispec.spec.target.mirror import Mirror
 from tests.support.engines import generate, greedy, random_prompts
@@ -323,3 +324,20 @@ def test_an_unruly_plan_costs_only_time(models, remote):
     if not remote:
         world.draft_in_process(models[1], policy=policy)
     assert speedup(world, 2, 30) > 0.8 and world.engine.stats.speculation.accepted > 10
+
+
+@pytest.mark.parametrize(("batch", "length", "reach"), [(128, 2, 3), (128, 7, 7), (4, 2, 7)])
+def test_a_large_batch_drafts_one_past_what_it_verifies(batch, length, reach):
+    meter = Meter(7)
+    for _ in range(8):
+        meter.record(0.1, [(length, 1)] * (batch - 1) + [(7, 1)], batch * (length + 1) + 7, 0.0)
+    measured = replace(meter.measurements(0.5, batch), pass_s=np.vectorize(FLAT))
+    assert Auto().plan(measured).num_drafts == reach
+
+
+def test_a_pass_is_priced_at_its_padded_size():
+    meter = Meter(3)
+    meter.padded = lambda tokens: -(-tokens // 8) * 8
+    for tokens in (3, 12, 20) * 20:
+        meter.record(meter.padded(tokens) / 100, [(0, 0)] * tokens, tokens, 0.0)
+    assert meter.pass_s(np.array([1, 8, 9, 16])) == pytest.approx([0.08, 0.08, 0.16, 0.16], rel=0.1)

@@ -14,7 +14,7 @@ def compare(batch: int, draft_ms: float, acceptance: float) -> dict:
     draft_s = draft_ms / 1000
     system = System(curve({1: TARGET_S}), curve({1: draft_s}), acceptance)
     ordinary, parallel, hybrid = (
-        simulate(system, POLICIES[name], DRAFTS, batch)
+        simulate(system, POLICIES[name], DRAFTS, batch, 400 if batch <= 32 else 100)
         for name in ("ordinary", "parallel", "hybrid")
     )
     length, ratio = ordinary.accepted_length, parallel.rollback_ratio

@@ -130,7 +130,7 @@ class Schedules:
             )
             assert output.token_ids == expected[: len(output.token_ids) if cut else None]
             assert result.finished or cut
-            seen["requests"] += 1
+            seen["requests checked"] += 1
         assert world.engine.pool.usage == 0 and not world.proposer.mirrors
         for node in world.nodes:
             assert node.engine.pool.usage == 0 and not node.drafter.sessions

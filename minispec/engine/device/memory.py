@@ -21,11 +21,11 @@ from minispec.engine.model.architecture import Architecture, read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import choose_kernels
+from minispec.engine.scheduler import SCORING_TOKENS
 from minispec.errors import ConfigError
 
 CPU_POOL_SHARE = 0.3  # of the memory left after loading, so that two servers fit on one machine
 SAMPLING_COPIES, DRAFTING_COPIES = 4, 2  # of the float32 logits, at the peak
-SCORED_ROWS = 256  # of logits, that scoring a prompt adds to a step
 WORKSPACE_BYTES = 2**27  # cuBLAS's for two streams, attention's partial results, graphs' inputs
 GRAPH_BYTES_PER_LAYER = 2**16  # the driver's, for each graph
 CONTEXT_BYTES = 2**30  # the driver's, for a process with the kernels that it loads
@@ -155,7 +155,7 @@ def _sampling_bytes(config: EngineConfig, arch: Architecture, limits: Limits) ->
     if config.drafts_only:
         copies, rows = DRAFTING_COPIES, limits.seqs
     else:
-        copies, rows = SAMPLING_COPIES, limits.picks + SCORED_ROWS
+        copies, rows = SAMPLING_COPIES, limits.picks + SCORING_TOKENS
     return copies * min(rows, limits.batched_tokens) * arch.vocab_size * 4
 
 

@@ -2,7 +2,7 @@
 
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.flags import run_command
-from tools.schemas import EXTRACTIONS, extraction
+from tests.long.schemas import EXTRACTIONS, extraction
 from tools.suite import Suite
 
 

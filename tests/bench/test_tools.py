@@ -6,20 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from tools import scaling
+from tests.long import scaling
 
-TOOLS = Path(__file__).parents[2] / "tools"
-COMMANDS = (
-    "check_clients check_structured demo fuzz_api heavy_requests load_test predict_paper scaling "
-    "soak time_structured"
-)
+ROOT = Path(__file__).parents[2]
+TOOLS = "compare_peers demo heavy_requests host_overhead profile_step suite"
+CHECKS = "check_clients check_structured fuzz_api load_test rollback_sweep scaling soak"
+PROGRAMS = [f"tools/{name}.py" for name in TOOLS.split()]
+PROGRAMS += [f"tests/long/{name}.py" for name in CHECKS.split()]
 
 
-@pytest.mark.parametrize("name", COMMANDS.split())
-def test_a_tool_explains_itself_without_running(name, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [name, "--help"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_explains_itself_without_running(program, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [program, "--help"])
     with pytest.raises(SystemExit, match="^0$"):
-        runpy.run_path(str(TOOLS / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(ROOT / program), run_name="__main__")
     assert capsys.readouterr().out.startswith("usage: ")
 
 

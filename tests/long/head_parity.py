@@ -3,7 +3,7 @@
     pip install --no-deps --target /tmp/references dflash==0.1.0 specforge==0.2.0 \
         speculators==0.9.0 loguru hs-connectors datasets pyarrow pandas dill multiprocess xxhash \
         python-dateutil six pytz pydantic-settings python-dotenv
-    TORCHDYNAMO_DISABLE=1 PYTHONPATH=/tmp/references:. python tools/head_parity.py
+    TORCHDYNAMO_DISABLE=1 PYTHONPATH=/tmp/references python -m tests.long.head_parity
 
 Ours come from a round of the whole engine. The reference gets the states of `transformers`, and
 our drafts as the tokens before each further one.

@@ -1,6 +1,6 @@
 """Time the work outside the forward pass at one and ten times the prompt, output and queue length.
 
-Run from the repository's root: python -m tools.scaling
+Run from the repository's root: python -m tests.long.scaling
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Flood a tiny target and drafter over loopback with valid, cancelled and malformed requests.
 
-Unlike `tools.soak`, it runs real passes, and checks every token against `transformers`.
-Run from the repository's root: python -m tools.load_test [REQUESTS] [STREAMS]
+Unlike `tests.long.soak`, it runs real passes, and checks every token against `transformers`.
+Run from the repository's root: python -m tests.long.load_test [REQUESTS] [STREAMS]
 """
 
 import argparse

@@ -3,7 +3,7 @@
 Fails if a valid request does, or if memory grows. A second drafter is never restarted, so that
 a leak in it would show. Run from the repository's root, on Linux:
 
-    python -m tools.soak [--minutes 20] [--streams 512]
+    python -m tests.long.soak [--minutes 20] [--streams 512]
 """
 
 import argparse
@@ -19,10 +19,10 @@ import time
 from pathlib import Path
 
 from minispec.engine.device.simulated import PREFERRED_TOKEN
+from tests.long.load_test import check_nothing_is_left, flood
 from tests.support.servers import PATIENCE_S, Server
-from tools.load_test import check_nothing_is_left, flood
 
-MODEL = str(Path(__file__).parent / "configs" / "simulated")
+MODEL = str(Path(__file__).parents[2] / "tools" / "configs" / "simulated")
 TARGET = ["--simulated-pass-ms=1:20,256:25,1024:94"]
 DRAFTER = ["--simulated-pass-ms=1:2,128:4", "--synthetic-acceptance=0.8"]
 RESTART_S = 60

@@ -11,7 +11,7 @@ from minispec import LLM, SamplingParams
 from minispec.engine.proposer import Proposer
 from minispec.engine.sampling import penalties
 from minispec.flags import Parser, run_command
-from tools.schemas import VARIED
+from tests.long.schemas import VARIED
 
 
 def answer(llm: LLM, **sampling) -> list[list]:

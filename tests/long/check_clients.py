@@ -1,7 +1,7 @@
 """Checks the server with the clients that people use, and with a page in a real browser.
 
     pip install langchain-openai 'pydantic-ai-slim[openai]' litellm    # and chromium on PATH
-    python -m tools.check_clients
+    python -m tests.long.check_clients
 
 A scripted model decides to call tools, and SmolLM2-135M fills in schemas. Nothing but loopback
 is contacted, once that model is downloaded.

@@ -1,6 +1,6 @@
 """Sends random requests to a server of a tiny model, and fails at a 500, a hang or a bad answer.
 
-python -m tools.fuzz_api --requests 10000
+python -m tests.long.fuzz_api --requests 10000
 """
 
 import argparse

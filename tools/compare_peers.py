@@ -1,41 +1,33 @@
-"""Measure minispec, llama.cpp and transformers in turns, on the same weights and cores.
+"""Measure minispec and llama.cpp in turns, on the same weights and cores.
 
 llama.cpp needs a native build of `llama-server`, and GGUF files from its `convert_hf_to_gguf.py`:
 F16 for the target, and Q8_0 to match an int8 drafter. Three copies of the target are in memory
 at most.
 """
 
-import sys
-from pathlib import Path
-
 from minispec.bench.client import Endpoint
+from minispec.bench.methods import split_methods
 from minispec.bench.rig import Contender, Rig
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.errors import ConfigError
 from minispec.flags import run_command
 
-PEERS = ("llama.cpp", "llama.cpp-draft", "transformers", "transformers-assisted")
+PEERS = ("llama.cpp", "llama.cpp-draft")
 GREEDY = {"cache_prompt": False, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
 
 
 def peer(rig: Rig, name: str, args, slots: int, all_cores: bool) -> Contender:
     threads = rig.threads + (rig.draft_threads if all_cores else 0)
     cores = rig.target_cores + (rig.draft_cores if all_cores else [])
-    if name.startswith("llama.cpp"):
-        if not (args.llama_server and args.gguf) or (
-            name.endswith("draft") and not args.draft_gguf
-        ):
-            raise ConfigError(f"{name} needs --llama-server, --gguf and, to draft, --draft-gguf")
-        command = [args.llama_server, "-m", args.gguf, "--load-mode", "none", "--cache-ram", "0"]
-        command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
-        if name.endswith("draft"):
-            command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]
-            command += ["--spec-draft-n-max", args.llama_drafts]
-            command += ["--spec-draft-p-min", args.llama_p_min]
-    else:
-        script = Path(__file__).with_name("transformers_server.py")
-        command = [sys.executable, script, rig.config.model, "--threads", threads]
-        command += ["--assistant", rig.speculative.model] if name.endswith("assisted") else []
+    drafts = name.endswith("draft")
+    if not (args.llama_server and args.gguf) or (drafts and not args.draft_gguf):
+        raise ConfigError(f"{name} needs --llama-server, --gguf and, to draft, --draft-gguf")
+    command = [args.llama_server, "-m", args.gguf, "--load-mode", "none", "--cache-ram", "0"]
+    command += ["-t", threads, "-np", slots, "-c", slots * args.llama_context]
+    if drafts:
+        command += ["-md", args.draft_gguf, "-td", threads, "--spec-type", "draft-simple"]
+        command += ["--spec-draft-n-max", args.llama_drafts]
+        command += ["--spec-draft-p-min", args.llama_p_min]
     server = rig.start(name, list(map(str, command)), cores)
     return Contender(name, Endpoint(server.url, dict(GREEDY)), {"target": threads})
 
@@ -51,12 +43,12 @@ def add_peer_flags(parser) -> None:
 
 def main() -> None:
     parser = benchmark_parser(description=__doc__)
-    parser.add_argument("--peers", default="llama.cpp", help=f"one or two of {', '.join(PEERS)}")
+    parser.add_argument("--peers", default="llama.cpp", help=f"one or both of {', '.join(PEERS)}")
     add_peer_flags(parser)
     args = parser.parse_args()
-    names = args.peers.split(",")
-    if len(names) > 2 or not set(names) <= set(PEERS):
-        parser.error(f"--peers takes one or two of {', '.join(PEERS)}")
+    names = split_methods(args.peers)
+    if not set(names) <= set(PEERS):
+        parser.error(f"--peers takes one or both of {', '.join(PEERS)}")
     benchmark = Benchmark(args)
     with benchmark.rig() as rig:
         slots = max(level or benchmark.workload.num_prompts for level in benchmark.concurrencies)

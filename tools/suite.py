@@ -1,7 +1,7 @@
 """The measurements of docs/benchmarks.md, against one loaded target. Each part gets a folder.
 
-Except in the parts `long_prompt` and `batch_peer`, prompts stay in the prefix caches between
-turns, so the figures are of decoding alone.
+Except in the part `long_prompt`, prompts stay in the prefix caches between turns, so the figures
+are of decoding alone.
 """
 
 import argparse
@@ -10,13 +10,12 @@ import dataclasses
 
 from minispec.bench import client, report
 from minispec.bench.measure import measure
+from minispec.bench.methods import METHODS
 from minispec.bench.rig import Contender, Rig
-from minispec.bench.run import METHODS, Benchmark, benchmark_parser
+from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.errors import ConfigError
 from minispec.flags import run_command
 from tools.compare_peers import add_peer_flags, peer
-from tools.contenders import after_reading, frozen
-from tools.edits import edit_requests
 
 AUTO = ("plain", "standalone-auto", "auto")
 SUMMARIES = 80  # where they start in Spec-Bench, after the chat prompts
@@ -55,11 +54,6 @@ class Suite:
     def batch(self) -> None:
         self.run("batch", self.many(AUTO), self.prompts(8, 32), 8)
 
-    def batch_peer(self) -> None:
-        both = [self.rig.contender("plain"), self.llama(slots=8, cached=False)]
-        bodies = self.prompts(8, 16, dataset="random", input_len=4, ignore_eos=True)
-        self.run("batch-peer", both, bodies, 8, cached=False)
-
     def trees(self) -> None:
         """Only its counts matter, so a wait for drafts is never cut short."""
         contenders = [
@@ -71,30 +65,11 @@ class Suite:
         for name, dataset in (("gsm8k", {}), ("chat", {"dataset": self.args.spec_bench})):
             self.run(f"trees-{name}", contenders, self.prompts(6, 80, **dataset), 6, repeats=1)
 
-    def edits(self) -> None:
-        """In-process, `max_branches` 0 ends the drafter's hints and changes nothing else."""
-        without, bodies = {"policy": "tools.edits:WithoutMatches"}, edit_requests(100)
-        local = {
-            "no matches": without | {"max_branches": 0},
-            "hints only": without,
-            "standalone-auto": {},
-        }
-        contenders = [
-            self.one("standalone-auto", name, all_cores=True, changes=changes)
-            for name, changes in local.items()
-        ]
-        self.run("edits-local", contenders, bodies)
-        remote = [self.one("auto", "no matches", changes=without), self.one("auto")]
-        self.run("edits-remote", remote, bodies)
-
     def long_prompt(self) -> None:
         contenders = [self.rig.contender(method) for method in AUTO]
-        self.run("long-prompt", contenders, self.summaries(1024), cached=False)
-
-    def compression(self) -> None:
-        [body, *_] = self.summaries(2048)
-        kept = [after_reading(self.rig, "hybrid", body, ratio) for ratio in (1, 0.5, 0.1)]
-        self.run("compression", [self.one("plain"), *kept], [body], repeats=1)
+        source = {"dataset": self.args.spec_bench, "skip_prompts": SUMMARIES}
+        bodies = self.prompts(6, 24, input_len=1024, **source)[::2]
+        self.run("long-prompt", contenders, bodies, cached=False)
 
     def useless(self) -> None:
         contenders = [
@@ -104,18 +79,9 @@ class Suite:
         ]
         self.run("useless", contenders, self.prompts(6, 64))
 
-    def faults(self) -> None:
-        bodies = self.prompts(3, 32)
-        far = self.one("auto", "auto, 200 ms away", latency_s=0.2)
-        self.run("faults", [self.one("plain"), far, frozen(self.rig, "auto", bodies[0])], bodies)
-
     def users(self) -> None:
         both = [self.one("auto"), self.one("auto", "auto, 0.25 a second", user_rate=0.25)]
         self.run("users", both, self.prompts(9, 96))
-
-    def saturation(self) -> None:
-        busy = [self.one("auto", f"auto, {rate} a second", user_rate=rate) for rate in (1, 4)]
-        self.run("saturation", [self.one("auto"), *busy], self.prompts(3, 48))
 
     def one(self, method: str, name: str | None = None, **options) -> Contender:
         return self.rig.contender(method, name, keep_cache=True, **options)
@@ -123,22 +89,18 @@ class Suite:
     def many(self, methods) -> list[Contender]:
         return [self.one(method) for method in methods]
 
-    def llama(self, slots=1, all_cores=False, cached=True, drafts=0, gguf=None) -> Contender:
+    def llama(self, all_cores=False, drafts=0, gguf=None) -> Contender:
         changes = {"llama_drafts": drafts, "gguf": gguf or self.args.gguf}
         args = argparse.Namespace(**vars(self.args) | changes)
         name = "llama.cpp-draft" if drafts else "llama.cpp"
-        contender = peer(self.rig, name, args, slots, all_cores)
+        contender = peer(self.rig, name, args, 1, all_cores)
         contender.name += f", {drafts}" if drafts else ""
-        contender.endpoint.extra["cache_prompt"] = cached
+        contender.endpoint.extra["cache_prompt"] = True
         return contender
 
     def prompts(self, count: int, max_tokens: int, **changes) -> list[dict]:
         changes |= {"num_prompts": count, "max_tokens": max_tokens}
         return self.benchmark.make_bodies(dataclasses.replace(self.benchmark.workload, **changes))
-
-    def summaries(self, length: int) -> list[dict]:
-        source = {"dataset": self.args.spec_bench, "skip_prompts": SUMMARIES}
-        return self.prompts(6, 24, input_len=length, **source)[::2]
 
     def run(self, name, contenders, bodies, streams=1, repeats=3, cached=True) -> None:
         """The first contender is the baseline. With one stream, each repeat has its own prompts."""
@@ -159,8 +121,8 @@ class Suite:
 
 
 PARTS = (
-    *("headline", "chat", "sampled", "two_cores", "two_cores_q8", "methods", "batch", "batch_peer"),
-    *("trees", "edits", "long_prompt", "compression", "useless", "faults", "users", "saturation"),
+    *("headline", "chat", "sampled", "two_cores", "two_cores_q8", "methods", "batch"),
+    *("trees", "long_prompt", "useless", "users"),
 )
 
 

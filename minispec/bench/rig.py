@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from minispec.bench.client import Endpoint
-from minispec.bench.methods import LOCAL_METHODS as LOCAL_METHODS
 from minispec.bench.methods import Method
 from minispec.bench.processes import Server, usable_cores
 from minispec.bench.relay import Relay
@@ -94,19 +93,16 @@ class Rig(contextlib.ExitStack):
             self._target = self.start("target", command, self.target_cores + self.draft_cores)
         return self._target
 
-    def drafter(
-        self, *flags: str, latency_s: float | None = None, model: str | None = None
-    ) -> tuple[Server, str]:
+    def drafter(self, *flags: str, model: str | None = None) -> tuple[Server, str]:
         """A drafter with these extra flags, and the address at which it looks for its target."""
-        latency_s = self.latency_s if latency_s is None else latency_s
         speculative = dataclasses.replace(self.speculative, model=model or self.speculative.model)
-        key = (*flags, str(latency_s), str(speculative.model))
+        key = (*flags, str(speculative.model))
         if key not in self._drafters:
             name = f"drafter-{len(self._drafters) + 1}"
             address = dialled = f"ipc://{self._sockets}/{name}"
-            if latency_s:
+            if self.latency_s:
                 dialled += "-relay"
-                self.callback(Relay(dialled[6:], address[6:], latency_s).close)
+                self.callback(Relay(dialled[6:], address[6:], self.latency_s).close)
             command = [sys.executable, "-m", "minispec.draft"]
             command += to_flags(speculative.engine_config(self.config))
             command += [*to_flags(speculative.drafter_config()), f"--target={dialled}", *flags]
@@ -120,7 +116,6 @@ class Rig(contextlib.ExitStack):
         all_cores: bool = False,
         user_rate: float | None = None,
         drafter_flags: Sequence[str] = (),
-        latency_s: float | None = None,
         num_drafts: int | None = None,
         changes: Mapping[str, Any] | None = None,
         **switch: Any,
@@ -144,9 +139,7 @@ class Rig(contextlib.ExitStack):
             settings["num_speculative_tokens"] = num_drafts or settings["num_speculative_tokens"]
             settings |= changes or {}
         if parsed.kind == "remote":
-            drafter, settings["listen"] = self.drafter(
-                *drafter_flags, latency_s=latency_s, model=parsed.model
-            )
+            drafter, settings["listen"] = self.drafter(*drafter_flags, model=parsed.model)
             beside = self.speculative.shares_gpu(self.config)
             contender.devices["drafter"] = int(not beside) if self.on_gpu else self.draft_threads
             contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None

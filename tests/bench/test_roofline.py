@@ -8,12 +8,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from minispec.bench.plan import PlanConfig, predict
+from minispec.bench.deployment import PlanConfig
+from minispec.bench.plan import predict
 from minispec.bench.roofline import CARDS, LAYER_S, Card, Roofline
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.files import ModelFiles
 from minispec.errors import ConfigError
-from tools import predict_paper
 
 CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
 SMALL, LARGE, SPARSE = (str(CONFIGS / f"Qwen3-{size}") for size in ("0.6B", "32B", "235B-A22B"))
@@ -64,10 +64,21 @@ def test_ranks_share_the_weights_but_repeat_kv_heads_and_add_traffic():
 
 
 def test_the_papers_long_prompts_are_predicted_within_15_percent():
-    column = predict_paper.PAPER["ShareGPT"]
-    rows = predict(predict_paper.set_up(column))
-    measured = [speed for speeds in column.tokens_per_s.values() for speed in speeds]
-    speedups = [speed / speeds[0] for speeds in column.tokens_per_s.values() for speed in speeds]
+    """ShareGPT in its Table 1, set up as in its appendix E.1."""
+    config = PlanConfig(
+        gpu="h200",
+        model=LARGE,
+        draft_model=SMALL,
+        input_len=4000,
+        output_len=1024,
+        acceptance=0.839,  # three drafts then give Standalone's accepted length, 3.13 in Table 3
+        num_speculative_tokens="3",
+        methods="plain,standalone,hybrid",
+        concurrency="32,64,128",
+    )
+    rows, paper = predict(config), [(753, 994, 1185), (807, 1015, 1353), (790, 1048, 1359)]
+    measured = [speed for speeds in paper for speed in speeds]
+    speedups = [speed / speeds[0] for speeds in paper for speed in speeds]
     assert [row["output_tokens_per_s"] for row in rows] == pytest.approx(measured, rel=0.15)
     assert [row["speedup"] for row in rows] == pytest.approx(speedups, rel=0.15)
 

@@ -1,4 +1,4 @@
-"""Tasks with JSON schemas for the tools that check and time structured output. All are invented."""
+"""Tasks with JSON schemas for `check_structured`. All are invented."""
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 NUMBER, TRUTH = {"type": "number"}, {"type": "boolean"}
@@ -58,55 +58,3 @@ VARIED = [
         record(tag={"const": '<|im_end|> "\\'}, grid=array(array(TRUTH, maxItems=2), maxItems=2)),
     ),
 ]
-
-EXTRACTIONS = [
-    (
-        "Marta Lindqvist, 41, has been a structural engineer at Norrbro in Uppsala since 2016.",
-        record(name=TEXT, age=WHOLE, occupation=TEXT, employer=TEXT, city=TEXT, start_year=WHOLE),
-    ),
-    (
-        "Order 5832: two desk lamps at $24.50 each and one office chair at $139. It has been paid.",
-        record(
-            order_id=WHOLE,
-            items=array(record(product=TEXT, quantity=WHOLE, unit_price=NUMBER)),
-            paid=TRUTH,
-        ),
-    ),
-    (
-        "The budget review is on 12 March 2025 in room Cedar. Priya, Tom and Elena will attend.",
-        record(title=TEXT, date={**TEXT, "format": "date"}, room=TEXT, attendees=array(TEXT)),
-    ),
-    (
-        "I give the Aero kettle four stars. It boils quickly and looks good, but the lid is stiff.",
-        record(
-            product=TEXT,
-            rating=WHOLE,
-            sentiment=one_of("positive", "negative", "mixed"),
-            pros=array(TEXT),
-            cons=array(TEXT),
-        ),
-    ),
-    (
-        "Flight KL 1603 leaves Amsterdam at 09:45 from gate D12 and lands in Rome at 12:05.",
-        record(
-            flight_number=TEXT,
-            departure=record(city=TEXT, time=TEXT, gate=TEXT),
-            arrival=record(city=TEXT, time=TEXT),
-        ),
-    ),
-    (
-        "Urgent, from Daniel Okafor (daniel@example.com): the checkout page crashes in Firefox.",
-        record(
-            reporter=record(name=TEXT, email=TEXT),
-            priority=one_of("low", "normal", "urgent"),
-            browser=TEXT,
-            summary=TEXT,
-        ),
-    ),
-]
-
-
-def extraction(text: str, schema: dict) -> list[dict]:
-    """A chat that names the keys, so that it can be answered without the grammar too."""
-    keys = ", ".join(schema["properties"])
-    return [{"role": "user", "content": f"Extract a JSON object with the keys {keys}.\n\n{text}"}]

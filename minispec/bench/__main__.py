@@ -7,6 +7,7 @@ from pathlib import Path
 
 from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
+from minispec.bench.deployment import PlanConfig
 from minispec.bench.report import is_simulated, table
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
@@ -44,7 +45,7 @@ def plot(args: argparse.Namespace) -> None:
 
 def plan(args: argparse.Namespace) -> None:
     """Predict each method's speed, latency and cost, by simulating the real policies."""
-    rows = planning.predict(from_flags(planning.PlanConfig, args))
+    rows = planning.predict(from_flags(PlanConfig, args))
     print(json.dumps({"predicted": rows}) if args.json else table(rows, planning.COLUMNS))
 
 
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m minispec.benc
         "--first", type=int, help="the first round (default: after any warm-up)"
     )
     parsers[plot].add_argument("--rounds", type=int, default=30, help="how many (default: 30)")
-    parsers[plan].add_config(planning.PlanConfig)
+    parsers[plan].add_config(PlanConfig)
     parsers[plan].add_argument("--json", action="store_true", help="print JSON, not a table")
     args = parser.parse_args(argv)
     args.command(args)

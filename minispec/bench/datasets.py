@@ -1,6 +1,5 @@
 """Reads a file of prompts, and recognises the data set by its content."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -13,12 +12,6 @@ Messages = list[dict[str, str]]
 
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
 ROLES |= {"bing": "assistant", "model": "assistant", "developer": "system"}
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Row(NamedTuple):
@@ -105,11 +98,8 @@ def _read_text(path: str) -> str:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "")
-    if not encoding and len(data) > 1 and data[:2].count(0) == 1:  # UTF-16 without its mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding or "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: the text is neither UTF-8 nor UTF-16") from None

@@ -8,8 +8,7 @@ from minispec.errors import ConfigError
 from minispec.plugins import is_plugin, load_class
 from minispec.spec.policy import POLICIES, make_policy
 
-LOCAL_METHODS = ("plain", "standalone", "standalone-auto", "ngram")
-METHODS = (*LOCAL_METHODS, *POLICIES)
+METHODS = ("plain", "standalone", "standalone-auto", "ngram", *POLICIES)
 IN_PROCESS_POLICIES = {"standalone": "ordinary", "standalone-auto": "auto"}
 NO_DRAFT_MODEL = dict.fromkeys(("model", "quantization", "simulated_pass_ms"))
 # These belong to the draft model that a head is compared with.

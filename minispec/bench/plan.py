@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minispec.bench.deployment import METHODS as METHODS
-from minispec.bench.deployment import Deployment, deployments
-from minispec.bench.deployment import PlanConfig as PlanConfig
+from minispec.bench.deployment import METHODS, Deployment, PlanConfig, deployments
 from minispec.bench.methods import Method, split_methods
+from minispec.bench.report import Row
 from minispec.bench.simulate import System, simulate
 from minispec.errors import ConfigError
 from minispec.flags import parse_counts
@@ -17,7 +16,6 @@ from minispec.spec.policy import make_policy
 
 CHOOSE_THEIR_LENGTH = ("plain", "pearl", "auto")
 
-Row = dict[str, Any]
 Speed = Callable[[int], float]  # one target's tokens a second, by its batch
 
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from minispec.bench.report import Row
 from minispec.bench.timeline import Timeline
-from minispec.bench.traces import Round
+from minispec.bench.traces import TracedRound
 from minispec.errors import ConfigError
 
 COLOURS = {
@@ -140,7 +140,7 @@ def _finish_results(figure: Figure, rows: Sequence[Row], title: str, path: Path)
     _finish(figure, title, path)
 
 
-def plot_timeline(rounds: Sequence[Round], path: str | Path, simulated: bool = False) -> None:
+def plot_timeline(rounds: Sequence[TracedRound], path: str | Path, simulated: bool = False) -> None:
     """`simulated` is for a trace from before they said so themselves."""
     figure = _timeline_figure(rounds)
     labels = [SIMULATED] if simulated or any(each.simulated for each in rounds) else []
@@ -148,7 +148,7 @@ def plot_timeline(rounds: Sequence[Round], path: str | Path, simulated: bool = F
     _finish(figure, ". ".join(labels), path)
 
 
-def _timeline_figure(rounds: Sequence[Round]) -> Figure:
+def _timeline_figure(rounds: Sequence[TracedRound]) -> Figure:
     timeline = Timeline(rounds)
     figure = Figure((WIDTH_INCHES, 4.4), layout="constrained")
     lanes, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
@@ -238,7 +238,7 @@ def _draw_steps(
     axes.step([*edges, timeline.width], [*heights, heights[-1]], where="post", **style)
 
 
-def _kind(each: Round) -> str:
+def _kind(each: TracedRound) -> str:
     if each.prefill:
         return "reading a prompt"
     if not any(each.drafted):

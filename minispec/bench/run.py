@@ -11,10 +11,9 @@ from typing import Any
 from minispec.bench import report
 from minispec.bench.client import Body, Endpoint
 from minispec.bench.measure import Progress, measure, turns
-from minispec.bench.methods import METHODS as METHODS
-from minispec.bench.methods import Method, split_methods
+from minispec.bench.methods import METHODS, Method, split_methods
 from minispec.bench.rig import Contender, Rig
-from minispec.bench.traces import Round, read_trace
+from minispec.bench.traces import TracedRound, read_trace
 from minispec.bench.workloads import Workload, add_workload_flags, workloads_from_flags
 from minispec.config import Config, EngineConfig, SpeculativeConfig
 from minispec.curves import parse_points
@@ -95,17 +94,13 @@ class Benchmark:
         self.concurrencies: list[int | None] = [None if config.request_rate else 1]
         if config.concurrency:
             self.concurrencies = [*parse_counts("--concurrency", config.concurrency)]
-        self._bodies = {name: self._requests(each) for name, each in self.workloads.items()}
+        self.bodies = {name: self._requests(each) for name, each in self.workloads.items()}
         self.folder = report.prepare_folder(config.output)
 
     @property
     def workload(self) -> Workload:
-        """The first data set's, as are `bodies`."""
+        """The first data set's."""
         return next(iter(self.workloads.values()))
-
-    @property
-    def bodies(self) -> list[Body]:
-        return next(iter(self._bodies.values()))
 
     def rig(self) -> Rig:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
@@ -155,13 +150,13 @@ class Benchmark:
         """All the rows so far, each time that one has gained a repeat."""
         config, earlier = self.config, list[report.Row]()
         load = self.concurrencies, config.repeats, config.request_rate
-        each = sum(1 for bodies in self._bodies.values() for _ in turns(bodies, *load))
+        each = sum(1 for bodies in self.bodies.values() for _ in turns(bodies, *load))
         progress = Progress(each * len(contenders))
         for name, workload in self.workloads.items():
             rows: list[report.Row] = []
             for rows in measure(
                 contenders,
-                self._bodies[name],
+                self.bodies[name],
                 *load,
                 workload.seed,
                 warm_up=not earlier,
@@ -220,7 +215,7 @@ def _speculative_config(config: RunConfig, args: argparse.Namespace) -> Speculat
     )
 
 
-def _last_stretch(rounds: list[Round]) -> list[Round]:
+def _last_stretch(rounds: list[TracedRound]) -> list[TracedRound]:
     """Up to 24 rounds that follow the last prompt."""
     start = max((index + 1 for index, each in enumerate(rounds[:-1]) if each.prefill), default=0)
     return rounds[start : start + 24]

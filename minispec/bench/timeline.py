@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from minispec.bench.traces import Round
+from minispec.bench.traces import TracedRound
 
 LONG_ROUNDS = 4  # a stretch longer than this many usual rounds is shortened
 SHORTENED_ROUNDS = 2  # to this many
@@ -24,7 +24,7 @@ class Cut(NamedTuple):
 class Timeline:
     """Maps the target's clock to the picture's axis, which starts at 0 and is in seconds too."""
 
-    def __init__(self, rounds: Sequence[Round]) -> None:
+    def __init__(self, rounds: Sequence[TracedRound]) -> None:
         self.rounds = list(_on_one_clock(rounds))
         decoding = [each for each in self.rounds if not each.prefill] or self.rounds
         usual_s = statistics.median(each.wait_s + each.verify_s for each in decoding)
@@ -53,7 +53,7 @@ class Timeline:
         return start, self.place(start_s + duration_s) - start
 
 
-def _on_one_clock(rounds: Sequence[Round]) -> Iterator[Round]:
+def _on_one_clock(rounds: Sequence[TracedRound]) -> Iterator[TracedRound]:
     """A trace is appended to, so a later run's clock may be behind. That run is moved up."""
     shift_s, previous = 0.0, rounds[0]
     for each in rounds:

@@ -8,7 +8,7 @@ from minispec.errors import ConfigError
 from minispec.spec.target.trace import VERSION
 
 
-class Round(msgspec.Struct):
+class TracedRound(msgspec.Struct):
     version: int
     start_s: float
     verify_s: float
@@ -43,7 +43,7 @@ class Round(msgspec.Struct):
         return sum(self.accepted) + len(self.accepted)
 
 
-def read_trace(path: str | Path) -> list[Round]:
+def read_trace(path: str | Path) -> list[TracedRound]:
     try:
         lines = Path(path).read_bytes().split(b"\n")
     except OSError as error:
@@ -51,7 +51,7 @@ def read_trace(path: str | Path) -> list[Round]:
     rounds = []
     for number, line in enumerate(lines, 1):
         try:
-            rounds += [msgspec.json.decode(line, type=Round)] if line.strip() else []
+            rounds += [msgspec.json.decode(line, type=TracedRound)] if line.strip() else []
         except (msgspec.MsgspecError, UnicodeDecodeError) as error:
             if number < len(lines) or not rounds:  # a last line without its end is being written
                 raise ConfigError(f"{path}, line {number}: not a trace: {error}") from None

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
+from minispec.bench.deployment import PlanConfig
 from minispec.bench.plan import (
-    PlanConfig,
     ordinary_throughput,
     parallel_throughput,
     predict,

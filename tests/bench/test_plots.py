@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from minispec.bench.plots import plot_timeline
 from minispec.bench.timeline import Timeline
-from minispec.bench.traces import Round
+from minispec.bench.traces import TracedRound
 
 PASS_S, STEP_S = 0.02, 0.003
 
@@ -23,7 +23,9 @@ def live_rounds(start_s=100.0, **fields):
             drafted = [0 if prompt or index == 5 else 3] * batch
             accepted = [min(count, index % 4) for count in drafted]
             shape = prompt, 4 * batch, drafted, accepted, steps
-            rounds.append(Round(1, now_s + wait_s, verify_s, wait_s, "mode", *shape, **fields))
+            rounds.append(
+                TracedRound(1, now_s + wait_s, verify_s, wait_s, "mode", *shape, **fields)
+            )
             now_s = rounds[-1].end_s
         now_s += 60
     return rounds
@@ -66,5 +68,5 @@ def test_a_trace_of_two_runs_goes_forward_though_the_clock_went_back():
 
 
 def test_a_lone_prompt_can_be_drawn(tmp_path, monkeypatch):
-    chunk = Round(1, 5.0, 2.0, 0.0, "plain", True, 512, [], [], [])
+    chunk = TracedRound(1, 5.0, 2.0, 0.0, "plain", True, 512, [], [], [])
     assert drawn([chunk], tmp_path, monkeypatch).axes[1].get_xlim() == (0, 2)

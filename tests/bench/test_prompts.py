@@ -67,6 +67,11 @@ def test_a_broken_line_is_reported_by_its_number(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+def test_another_encoding_is_named_as_the_cause(tmp_path):
+    with pytest.raises(ConfigError, match="line 2: the text is neither UTF-8 nor UTF-16"):
+        read(tmp_path, "Hello\nWie spät?", "prompts.txt", "cp1252")
+
+
 def test_few_shot_and_fixed_lengths(tmp_path, tokenizer):
     path = tmp_path / "solved.jsonl"
     path.write_text(

@@ -15,7 +15,8 @@ from PIL import Image
 
 from minispec import LLM, SamplingParams
 from minispec.bench.__main__ import main
-from minispec.bench.run import METHODS, Benchmark, benchmark_parser
+from minispec.bench.methods import METHODS
+from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
 from minispec.errors import ConfigError, MinispecError
 from tests.heads.support import head_files, save_head
@@ -250,15 +251,15 @@ def test_a_mistake_in_any_data_set_is_named(tmp_path, dataset, message):
 
 def test_only_dummy_weights_need_a_bias_to_write_one_token(tmp_path):
     flags = ["--methods=plain", "--synthetic-acceptance=0.8", "--num-prompts=1"]
-    [dummy] = checked(tmp_path, *flags, "--load-format=dummy").bodies
-    [simulated] = checked(tmp_path, *flags, "--target-ms=20").bodies
+    [dummy] = checked(tmp_path, *flags, "--load-format=dummy").bodies["builtin"]
+    [simulated] = checked(tmp_path, *flags, "--target-ms=20").bodies["builtin"]
     assert dummy == simulated | {"logit_bias": {"10": 100}} and "logit_bias" not in simulated
 
 
 def test_top_k_and_top_p_are_sent_only_if_given(tmp_path):
     flags = ["--methods=plain", "--num-prompts=1", "--temperature=0.6"]
-    [bare] = checked(tmp_path, *flags).bodies
-    [body] = checked(tmp_path, *flags, "--top-k=20", "--top-p=0.95").bodies
+    [bare] = checked(tmp_path, *flags).bodies["builtin"]
+    [body] = checked(tmp_path, *flags, "--top-k=20", "--top-p=0.95").bodies["builtin"]
     assert bare.keys() == {"prompt", "max_tokens", "temperature"}
     assert (body["temperature"], body["top_k"], body["top_p"]) == (0.6, 20, 0.95)
 

@@ -424,6 +424,7 @@ class ServerConfig(Config):
     request_memory_mb: int = option(
         2048, "memory that all open requests may hold together, beyond which they get a 429", ge=1
     )
+    enable_prompt_tokens_details: bool = option(True, "report cached tokens in a request's usage")
 
     def __post_init__(self) -> None:
         super().__post_init__()

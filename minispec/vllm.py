@@ -89,7 +89,6 @@ NEEDLESS = {
     "max_logprobs": Needless("the limit is fixed, and docs/limits.md states it"),
     "logprobs_mode": Needless("logprobs are those of the model's own logits", ("raw_logprobs",)),
     "enable_reasoning": _switch("--reasoning-parser alone turns it on"),
-    "enable_prompt_tokens_details": _switch("usage always has them"),
     "response_role": Needless("answers have the role assistant", ("assistant",)),
     "chat_template_content_format": Needless(
         "templates get a message's content as a string", ("auto", "string")

@@ -11,7 +11,8 @@ from minispec.engine.core import Engine
 from minispec.engine.device import hardware
 from minispec.engine.device.memory import divide_gpu, needs_of
 from minispec.engine.proposer import Proposer
-from minispec.net.security import is_local, read_keys
+from minispec.net.addresses import is_local
+from minispec.net.security import default_keys, read_keys
 from minispec.net.transport import Dialer, Listener
 from minispec.plugins import is_plugin
 from minispec.spec.drafter.service import DraftService
@@ -82,6 +83,8 @@ def share_gpu(
 def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
     beside_target = sum(is_local(address) for address in drafter.target)
     keys = read_keys(config.cluster_secret_file)
+    for address in () if keys else drafter.target:
+        default_keys(address, drafter.allow_insecure)  # so that a fault shows before the load
     if (
         beside_target
         and config.threads is None
@@ -90,7 +93,8 @@ def build_drafter(config: EngineConfig, drafter: DrafterConfig) -> DraftService:
         config = dataclasses.replace(
             config, threads=hardware.split_cores(1, config.tensor_parallel_size)[1]
         )
-    service = DraftService(Engine(config), drafter, Dialer(drafter.target, keys))
+    engine = Engine(config)
+    service = DraftService(engine, drafter, Dialer(drafter.target, keys, drafter.allow_insecure))
     service.engine.grammars.prepare_early()  # a pause later on would count as a missed deadline
     service.link.start()
     return service

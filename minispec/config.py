@@ -38,6 +38,16 @@ def _strings(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, [value] if isinstance(value, str) else value or ()))
 
 
+def _api_key(text: str) -> str:
+    """As a client can send it. No message shows a key."""
+    key = text.strip()
+    if not key:
+        raise ConfigError("api_key must not be empty; to serve without a key, leave it out")
+    if not key.isprintable():
+        raise ConfigError("api_key must be one line; give several keys as a list")
+    return key
+
+
 def _origins(text: str) -> list[str]:
     """One origin or a JSON list, each as a browser would send it."""
     wanted = f"""origins like https://example.com, or a JSON list like '["*"]', not {text!r}"""
@@ -104,7 +114,7 @@ class EngineConfig(Config):
     )
     max_model_len: int | None = option(
         None,
-        "longest prompt plus output, in tokens: 8192, or 8K (default: the model's)",
+        "longest prompt plus output: 8192, 8K, or auto for what fits (default: the model's)",
         ge=2,
         suffixes=True,
     )
@@ -119,7 +129,7 @@ class EngineConfig(Config):
     gpu_memory_utilization: float = option(
         0.9, "share of the GPU's memory to use, with a --draft-model on the same GPU", gt=0, le=1
     )
-    clip_model_len: bool = option(False, "lower a too large max_model_len instead of refusing it")
+    clip_model_len: bool = option(False, "lower max_model_len to what the model and the pool hold")
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
     enforce_eager: bool = option(False, "run without CUDA graphs")
     tensor_parallel_size: int = option(
@@ -151,6 +161,7 @@ class EngineConfig(Config):
     def __post_init__(self) -> None:
         if self.max_model_len == -1:  # vLLM's auto
             object.__setattr__(self, "max_model_len", None)
+            object.__setattr__(self, "clip_model_len", True)
         super().__post_init__()
         parse_points("simulated_pass_ms", self.simulated_pass_ms)
         if self.simulated_pass_ms and self.tensor_parallel_size > 1:
@@ -372,6 +383,9 @@ class DrafterConfig(Config):
     name: str | None = option(
         None, "in its targets' logs and metrics (default: host and port)", flag="drafter-name"
     )
+    allow_insecure: bool = option(
+        False, "dial with no secret, whoever listens there", flag="allow-insecure-draft-link"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -430,6 +444,9 @@ class ServerConfig(Config):
         super().__post_init__()
         origins = [each for text in _strings(self.allowed_origins) for each in _origins(text)]
         object.__setattr__(self, "allowed_origins", tuple(origins))
+        if self.api_key is not None:
+            keys = [self.api_key] if isinstance(self.api_key, str) else self.api_key or [""]
+            object.__setattr__(self, "api_key", tuple(dict.fromkeys(map(_api_key, keys))))
 
     def model_names(self, model: str) -> tuple[str, ...]:
         """The names that requests may give. Answers and metrics carry the first."""

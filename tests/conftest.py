@@ -23,6 +23,14 @@ for variable in KEY_VARIABLES:  # the servers that the tests start would require
     os.environ.pop(variable, None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def config_folder(tmp_path_factory):
+    """A draft link on loopback makes a secret there, which must not be in the real home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     return models.save_model(tmp_path_factory.mktemp("target"))

@@ -43,6 +43,26 @@ def socket_file(address: str) -> Path | None:
     return None
 
 
+def is_own(address: str) -> bool:
+    """Whether this user's processes listen at a local address, and nobody else's do."""
+    try:
+        if address.startswith(IPC):
+            name = address.removeprefix(IPC)
+            pids = {each.pid for each in psutil.net_connections("unix") if str(each.laddr) == name}
+        else:
+            _, port = split_tcp(address)
+            pids = {
+                each.pid
+                for each in psutil.net_connections("tcp")
+                if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port
+            }
+        # The system hides the pid of another user's socket.
+        users = {psutil.Process(pid).uids().effective if pid else None for pid in pids}
+    except (psutil.Error, OSError):
+        return False
+    return users == {os.geteuid()}
+
+
 def endpoint_to_dial(address: str) -> str:
     """The address, with the number in brackets if its host has only IPv6.
 

@@ -16,8 +16,6 @@ MAX_GRAMMAR_CHARACTERS = 2**16
 Q_TOLERANCE = 1e-4
 TRUNK = -1  # as the base of a branch: the reply's `guesses`
 
-Guess = Draft  # its released name
-
 
 class Hello(Struct, tag="hello"):
     """Both the greeting and the heartbeat."""

@@ -1,8 +1,11 @@
-"""Who may join the draft link: where it may listen, and the keys behind a cluster secret."""
+"""Who may join the draft link: which secret guards an address, and the keys behind a secret."""
 
-import codecs
+import contextlib
 import hashlib
 import logging
+import os
+import secrets
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +13,7 @@ import zmq
 from zmq.utils import z85
 
 from minispec.errors import ConfigError
-from minispec.net.addresses import is_local as is_local
+from minispec.net.addresses import is_local, socket_file
 
 log = logging.getLogger(__name__)
 
@@ -22,45 +25,33 @@ class Keys(NamedTuple):
     target_public: bytes
     drafter_secret: bytes
     drafter_public: bytes
+    file: str  # of the secret
 
 
 def read_keys(secret_file: str | None) -> Keys | None:
     if secret_file is None:
         return None
     try:
-        secret = Path(secret_file).read_bytes().strip()
+        return _derive(Path(secret_file).read_bytes(), secret_file)
     except OSError as error:
         raise ConfigError(f"cannot read the cluster secret: {error}") from error
-    if not secret:
-        raise ConfigError(f"the cluster secret file {secret_file} is empty")
-    if not zmq.has("curve"):
-        raise ConfigError("a cluster secret needs CURVE, which this build of ZeroMQ lacks")
-    if trace := _editors_trace(secret):
-        log.warning(
-            "the cluster secret file %s has %s, and a secret is compared byte for byte: give the "
-            "other side a copy of this file, or save both as plain ASCII with Unix line ends",
-            secret_file,
-            trace,
-        )
-    material = hashlib.scrypt(secret, salt=b"minispec draft link", n=2**14, r=8, p=1, dklen=64)
-    target, drafter = z85.encode(material[:32]), z85.encode(material[32:])
-    return Keys(target, zmq.curve_public(target), drafter, zmq.curve_public(drafter))
 
 
-def _editors_trace(secret: bytes) -> str | None:
-    """What makes two files differ that look alike.
-
-    It stays in the secret: taking it out would change the keys of a cluster that works.
-    """
-    if secret.startswith(codecs.BOM_UTF8):
-        return "a UTF-8 byte order mark (BOM)"
-    if secret.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "UTF-16 text"
-    if secret.isascii() and b"\0" in secret:
-        return "zero bytes, as UTF-16 text does"
-    if secret.isascii() and b"\r" in secret:
-        return "Windows line ends (CRLF) between its lines"
-    return None
+def default_keys(address: str, allow_insecure: bool) -> Keys | None:
+    """Without a cluster secret, the user's own guards what the machine's other users can reach."""
+    if not is_local(address) or socket_file(address) or allow_insecure:
+        return None
+    try:
+        path = _config_folder() / "minispec" / "secret"
+        if not os.path.lexists(path):
+            _make_secret(path)
+        return _derive(_read_private(path), str(path))
+    except (OSError, RuntimeError) as error:  # the second: there is no home folder
+        raise ConfigError(
+            f"cannot make or read the secret that keeps other users from {address}: {error}. "
+            f"Mend that, or set XDG_CONFIG_HOME to a folder of your own, or give both sides "
+            "the same --cluster-secret-file, or use an ipc://PATH address"
+        ) from error
 
 
 def check_listen_address(address: str, secured: bool) -> None:
@@ -69,3 +60,62 @@ def check_listen_address(address: str, secured: bool) -> None:
             f"prompts would cross {address} in the clear, and anyone could join as a drafter; "
             "give --cluster-secret-file, or accept that with --allow-insecure-draft-link"
         )
+
+
+def mismatch_advice(keys: Keys | None) -> str:
+    """What to do about a failed handshake. Neither side learns which secret the other has."""
+    if keys:
+        return (
+            f"This side's is in {keys.file}: give the other side that file, or a copy, with "
+            "--cluster-secret-file. Or let anyone join: start both sides with "
+            "--allow-insecure-draft-link, where they have that flag, and with no secret file"
+        )
+    return (
+        "This side has none. If the link stays down, give both sides the same "
+        "--cluster-secret-file, or start the other side with --allow-insecure-draft-link and "
+        "no secret file"
+    )
+
+
+def _derive(saved: bytes, file: str) -> Keys:
+    try:
+        saved = saved.decode("utf-8-sig").replace("\r\n", "\n").encode()
+    except UnicodeDecodeError:  # random bytes make a good secret, and may look like UTF-16
+        log.warning(
+            "the cluster secret file %s is binary or UTF-16, not UTF-8, so it counts byte for "
+            "byte: the other side needs an exact copy",
+            file,
+        )
+    if not (secret := saved.strip()):
+        raise ConfigError(f"the cluster secret file {file} is empty")
+    if not zmq.has("curve"):
+        raise ConfigError("a cluster secret needs CURVE, which this build of ZeroMQ lacks")
+    material = hashlib.scrypt(secret, salt=b"minispec draft link", n=2**14, r=8, p=1, dklen=64)
+    target, drafter = z85.encode(material[:32]), z85.encode(material[32:])
+    return Keys(target, zmq.curve_public(target), drafter, zmq.curve_public(drafter), file)
+
+
+def _config_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME", ""))
+    return folder if folder.is_absolute() else Path.home() / ".config"  # as XDG specifies
+
+
+def _make_secret(path: Path) -> None:
+    """A link appears whole and replaces nothing, so processes that start together agree."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as new:  # its mode is 600
+        print(secrets.token_hex(32), file=new, flush=True)
+        os.fsync(new.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(new.name, path)
+
+
+def _read_private(path: Path) -> bytes:
+    """A symbolic link is refused: another user might have aimed it at a file that they know."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid():
+            raise PermissionError(f"{path} belongs to another user")
+        if status.st_mode & 0o077:
+            raise PermissionError(f"{path} is open to other users; delete it to get a new one")
+        return file.read()

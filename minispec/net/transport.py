@@ -12,9 +12,9 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from minispec.errors import ConfigError
-from minispec.net.addresses import endpoint_to_dial, is_local, listen_at, socket_file
+from minispec.net.addresses import endpoint_to_dial, is_local, is_own, listen_at, socket_file
 from minispec.net.messages import MAX_MESSAGE_BYTES
-from minispec.net.security import Keys, check_listen_address
+from minispec.net.security import Keys, check_listen_address, default_keys, mismatch_advice
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ SEND_MESSAGES = 256
 LARGE_FRAME_BYTES = 2**18  # from here on, a frame's bytes are counted until it has left
 SEND_LARGE_BYTES = 64 * 2**20
 POLL_MESSAGES, POLL_BYTES = 256, 2**20  # a poll takes no more from a socket once it has either
+RECONNECT_MS = 100  # ZeroMQ's default
 LINGER_MS = 200  # time for a goodbye to leave; ZeroMQ's default is for ever
 
 REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -64,8 +65,9 @@ class _Leaving(NamedTuple):
 class _Sockets:
     """What the two ends share: options, polling, and word of failed handshakes."""
 
-    def __init__(self) -> None:
+    def __init__(self, keys: dict[str, Keys | None]) -> None:
         self.counts: Counter[str] = Counter()
+        self._keys = keys  # by address
         self._context = zmq.Context()
         self._poller = zmq.Poller()
         self._monitors: dict[zmq.Socket[bytes], str] = {}
@@ -118,7 +120,8 @@ class _Sockets:
         self.counts["handshake_failed"] += 1
         if address not in self._warned:
             self._warned.add(address)
-            log.warning("a handshake at %s failed; %s", address, hint)
+            advice = mismatch_advice(self._keys[address])
+            log.warning("a handshake at %s failed; %s %s", address, hint, advice)
 
     def _drain(self, source: zmq.Socket[bytes], route: bytes | None) -> list[tuple[bytes, bytes]]:
         """Without a `route`, each message starts with its own."""
@@ -171,8 +174,9 @@ class Listener(_Sockets):
 
     def __init__(self, address: str, keys: Keys | None = None, allow_insecure: bool = False):
         check_listen_address(address, secured=bool(keys) or allow_insecure)
-        super().__init__()
-        self._keys = keys
+        keys = keys or default_keys(address, allow_insecure)
+        super().__init__({address: keys})
+        self._admitted = keys.drafter_public if keys else None
         self._accepting = False
         self._router = self._open(zmq.ROUTER, address)
         self._router.router_mandatory = True  # else it drops silently
@@ -188,7 +192,8 @@ class Listener(_Sockets):
         except ConfigError:
             super().close()
             raise
-        log.info("drafters can connect at %s", self.address)
+        guard = f" with the secret in {keys.file}" if keys else ""
+        log.info("drafters can connect at %s%s", self.address, guard)
 
     def send(self, route: bytes, frame: bytes) -> Delivery:
         return self._send(self._router, route, frame, routed=True)
@@ -199,9 +204,9 @@ class Listener(_Sockets):
             self._router.use_fd = self._listening.detach()
             self._router.bind(self.address)
         self._wait(timeout_s)
-        if self._keys and self._gate.poll(0):
+        if self._admitted and self._gate.poll(0):
             version, request_id, *_, client_key = self._gate.recv_multipart()
-            known = len(client_key) == 32 and z85.encode(client_key) == self._keys.drafter_public
+            known = len(client_key) == 32 and z85.encode(client_key) == self._admitted
             self._gate.send_multipart(
                 [version, request_id, b"200" if known else b"400", b"", b"", b""]
             )
@@ -218,23 +223,27 @@ class Listener(_Sockets):
 
 
 class Dialer(_Sockets):
-    """The drafter's end. A route is a target's address."""
+    """The drafter's end. A route is a target's address.
 
-    def __init__(self, addresses: Sequence[str], keys: Keys | None = None) -> None:
+    Where a local target turns down the user's own secret, it tries once in the clear, provided
+    that the listener is this user's too: an open target, or a tunnel. It serves no other user's.
+    """
+
+    def __init__(
+        self, addresses: Sequence[str], keys: Keys | None = None, allow_insecure: bool = False
+    ) -> None:
         for address in addresses:
-            if not is_local(address) and not keys:
+            if not is_local(address) and not keys and not allow_insecure:
                 log.warning("the link to %s has no cluster secret, so it is in the clear", address)
-        super().__init__()
-        self.routes: Sequence[bytes] = [address.encode() for address in dict.fromkeys(addresses)]
+        super().__init__({each: keys or default_keys(each, allow_insecure) for each in addresses})
+        self.routes: Sequence[bytes] = [address.encode() for address in self._keys]
         self._dealers = {route: self._open(zmq.DEALER, route.decode()) for route in self.routes}
         self._endpoints: dict[bytes, str] = {}  # as last given to ZeroMQ
         self._hang_ups: Counter[str] = Counter()  # since the last handshake that succeeded
+        self._secret_given = bool(keys)
+        self._may_fall_back: set[str] = set()  # once for each dial
         for route, dealer in self._dealers.items():
             dealer.immediate = True  # queue nothing for a target that is not there
-            if keys:
-                dealer.curve_serverkey = keys.target_public
-                dealer.curve_secretkey = keys.drafter_secret
-                dealer.curve_publickey = keys.drafter_public
             try:
                 self._dial(route)
             except zmq.ZMQError as error:
@@ -254,15 +263,38 @@ class Dialer(_Sockets):
 
     def redial(self, route: bytes) -> None:
         """ZeroMQ neither notices a host that vanished, nor retries after a refused handshake."""
-        with contextlib.suppress(zmq.ZMQError):  # it has given that connection up already
-            self._dealers[route].disconnect(self._endpoints[route])
+        self._hang_up(route)
         self._dial(route)
 
+    def _hang_up(self, route: bytes) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # it has given that connection up already
+            self._dealers[route].disconnect(self._endpoints[route])
+
     def _dial(self, route: bytes) -> None:
-        dealer = self._dealers[route]
-        endpoint = self._endpoints[route] = endpoint_to_dial(route.decode())
+        address, dealer = route.decode(), self._dealers[route]
+        if keys := self._keys[address]:
+            dealer.curve_serverkey = keys.target_public
+            dealer.curve_secretkey = keys.drafter_secret
+            dealer.curve_publickey = keys.drafter_public
+            if not self._secret_given:
+                self._may_fall_back.add(address)
+        endpoint = self._endpoints[route] = endpoint_to_dial(address)
         dealer.ipv6 = "[" in endpoint
+        dealer.reconnect_ivl = RECONNECT_MS
         dealer.connect(endpoint)
+
+    def _handshake_failed(self, address: str, hint: str) -> None:
+        if address in self._may_fall_back:
+            self._may_fall_back.remove(address)
+            route = address.encode()
+            self._hang_up(route)
+            if is_own(address):
+                dealer = self._dealers[route]
+                dealer.curve_server = False  # which turns CURVE off
+                dealer.reconnect_ivl = -1  # the next to listen there may be another user
+                dealer.connect(self._endpoints[route])
+                return
+        super()._handshake_failed(address, hint)
 
     def _note(self, address: str, event: int) -> None:
         """A target with another secret cannot read the greeting, and only hangs up."""

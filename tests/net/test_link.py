@@ -1,7 +1,6 @@
 """Two ends of the link over real ZeroMQ sockets."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import socket
@@ -15,7 +14,6 @@ import msgspec
 import psutil
 import pytest
 import zmq
-from zmq.utils import z85
 
 from minispec import ConfigError
 from minispec.drafts import Draft
@@ -66,6 +64,10 @@ def keys(tmp_path, secret):
     return read_keys(str(tmp_path / "secret"))
 
 
+def warnings(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+
+
 def only_peer(link):
     [peer] = eventually(lambda: link.peers).values()
     return peer
@@ -105,10 +107,54 @@ def test_without_the_secret_nobody_joins(start, tmp_path, case, caplog):
         case, wrong._replace(target_public=right.target_public)
     )
     listener = Listener(LOOPBACK, right)
-    target, drafter = start(listener), start(Dialer([listener.address], theirs))
+    target, drafter = start(listener), start(Dialer([listener.address], theirs, True))
     eventually(lambda: target.counts["handshake_failed"] and drafter.counts["handshake_failed"])
     eventually(lambda: caplog.text.count("cluster secret") == 2)
     assert not target.peers and not drafter.peers
+
+
+def test_one_drafter_joins_each_kind_of_target_with_no_setting(start, ipc, caplog):
+    listeners = [Listener(LOOPBACK), Listener(ipc), Listener(LOOPBACK, allow_insecure=True)]
+    addresses = [each.address for each in listeners]
+    targets, drafter = [start(each) for each in listeners], start(Dialer(addresses))
+    eventually(lambda: len(drafter.peers) == 3 and all(each.peers for each in targets))
+    assert not targets[0].counts["handshake_failed"] and not targets[1].counts["handshake_failed"]
+
+
+@pytest.mark.parametrize("address", [LOOPBACK, "tcp://localhost:*", "ipc://@minispec-{pid}"])
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's names")
+def test_a_local_target_needs_its_users_secret(start, tmp_path, monkeypatch, caplog, address):
+    monkeypatch.setattr(link_module, "SILENCE_S", 0.3)  # either side may be the one to see why
+    listener = Listener(address.format(pid=os.getpid()))
+    ours = f"{os.environ['XDG_CONFIG_HOME']}/minispec/secret"
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    target = start(listener)
+    others = [start(Dialer([listener.address], None, insecure)) for insecure in (False, True)]
+    for advice in (ours, f"{tmp_path}/minispec/secret", "This side has none"):
+        eventually(lambda advice=advice: advice in "".join(warnings(caplog)))
+    assert not target.peers and not any(each.peers for each in others)
+    monkeypatch.undo()
+    exchange(target, start(Dialer([listener.address], read_keys(ours))))
+
+
+def test_a_drafter_with_a_secret_file_never_falls_back_to_the_clear(start, tmp_path):
+    listener = Listener(LOOPBACK, allow_insecure=True)
+    target, drafter = start(listener), start(Dialer([listener.address], keys(tmp_path, "mine")))
+    eventually(lambda: drafter.counts["handshake_failed"])
+    assert not target.peers and not drafter.peers
+
+
+def test_a_drafter_follows_a_target_that_restarts_open_or_guarded(start):
+    address, now = LOOPBACK, [0.0]
+    drafter = None
+    for insecure in (True, False, True):
+        listener = Listener(address, allow_insecure=insecure)
+        address, target = listener.address, start(listener)
+        drafter = drafter or start(Dialer([address]), clock=lambda: time.monotonic() + now[0])
+        exchange(target, drafter)
+        target.close()
+        eventually(lambda drafter=drafter: not drafter.peers)
+        now[0] += link_module.SILENCE_S
 
 
 def test_a_refused_drafter_joins_once_the_target_has_its_secret(start, tmp_path, ipc, monkeypatch):
@@ -123,7 +169,7 @@ def test_a_refused_drafter_joins_once_the_target_has_its_secret(start, tmp_path,
 
 
 def test_bad_frames_are_dropped_and_counted(start, dealer, caplog):
-    listener = Listener(LOOPBACK)
+    listener = Listener(LOOPBACK, allow_insecure=True)
     target = start(listener)
     dealer.connect(listener.address)
     dealer.send(b"\xc1 garbage")
@@ -288,27 +334,6 @@ def test_the_right_secret_is_never_doubted(start, tmp_path, ipc, over_ipc, caplo
     assert not target.counts["handshake_failed"] and not drafter.counts["handshake_failed"]
 
 
-@pytest.mark.parametrize(
-    ("saved", "cause"),
-    [
-        (b"one\ntwo\n", None),
-        (b" one two\r\n", None),
-        (bytes(range(256)), None),
-        ("one\n".encode("utf-8-sig"), "byte order mark"),
-        ("one\r\n".encode("utf-16"), "UTF-16"),
-        ("\ufeffone".encode("utf-16-be"), "UTF-16"),
-        ("one".encode("utf-16-le"), "UTF-16"),
-        (b"one\r\ntwo\r\n", "CRLF"),
-    ],
-    ids=range(8),
-)
-def test_a_secret_is_its_bytes_and_what_an_editor_added_is_named(tmp_path, caplog, saved, cause):
-    (tmp_path / "secret").write_bytes(saved)
-    as_specified = hashlib.scrypt(saved.strip(), salt=b"minispec draft link", n=2**14, r=8, p=1)
-    assert z85.decode(read_keys(str(tmp_path / "secret")).target_secret) == as_specified[:32]
-    assert cause in caplog.text if cause else not caplog.text
-
-
 def test_the_logs_use_a_drafters_name_and_keep_it_on_one_line(start, ipc, caplog):
     caplog.set_level(logging.INFO, "minispec")
     target = start(Listener(ipc), clock=stopped_clock)  # so no heartbeat finds it gone first
@@ -444,9 +469,9 @@ def test_a_peer_that_does_not_read_holds_up_a_bounded_number_of_bytes(ipc, sende
             (target, to_drafter, drafter) if sender == "target" else (drafter, to_target, target)
         )
         frame, sent = bytes(8 * 2**20), 0
-        for _ in range(30):
-            sent += writer.send(route, frame) == "sent"
-            time.sleep(0.005)
+        while sent < transport.SEND_LARGE_BYTES // len(frame) + transport.RECEIVE_MESSAGES:
+            sent += eventually(lambda: writer.send(route, frame) == "sent")
+        sent += sum(writer.send(route, frame) == "sent" for _ in range(30))
         at_the_reader = (transport.RECEIVE_MESSAGES + 2) * len(frame)
         assert 0 <= sent * len(frame) - transport.SEND_LARGE_BYTES <= at_the_reader
         assert writer.send(route, b"a heartbeat") == "sent"

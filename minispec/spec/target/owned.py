@@ -1,5 +1,6 @@
 """A remote drafter in a child process that starts and ends with its target."""
 
+import dataclasses
 import shutil
 import time
 
@@ -17,7 +18,10 @@ class OwnedProposer(RemoteProposer):
     """Starts the child at once, so that the two models load side by side."""
 
     def __init__(self, config: SpeculativeConfig, drafter: EngineConfig) -> None:
-        flags = [*to_flags(drafter), *to_flags(config.drafter_config())]
+        drafting = dataclasses.replace(
+            config.drafter_config(), allow_insecure=config.allow_insecure
+        )
+        flags = [*to_flags(drafter), *to_flags(drafting)]
         keys = read_keys(drafter.cluster_secret_file)
         self._folder = scratch_folder()
         try:

@@ -2,11 +2,14 @@
 
 import json
 import re
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
 import jsonschema
+import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -17,10 +20,13 @@ from minispec.engine.sampling import constraint, masks
 from minispec.engine.sampling.masks import apply_masks
 from minispec.engine.text import grammar_trial
 from minispec.engine.text.grammar_trial import GrammarError
+from minispec.errors import UnavailableError
+from minispec.grammar_effort import Effort, MoreEffortError, Terms
 from tests.engine.test_batching import READS, Operations
 from tests.support.engines import TreeOracle, generate, make_engine, random_prompts
 from tests.support.grammars import FORMS, SCHEMA, compiled_at_once
 from tests.support.models import EOS, TURN, VOCAB, reference, reference_logits, save_model
+from tests.support.servers import PATIENCE_S, eventually, has_ended
 
 PROMPT = [5, 6, 7]
 
@@ -277,6 +283,7 @@ def test_each_row_gets_its_own_mask_whichever_grammar_is_cheapest(engine):
 
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(10**4)) + 'r10000: "b"'
+ENDLESS_RULE = "start: /((a{1000}){1000}){1000}/"
 LOOP = {}
 LOOP["items"] = LOOP
 
@@ -316,18 +323,79 @@ def test_a_bad_form_is_refused_with_the_cause(engine, form, cause):
     assert not engine.has_unfinished_requests()
 
 
-@pytest.mark.parametrize(
-    ("limit", "value", "cause"),
-    [("MAX_COMPILE_S", 0.01, "over 0.01 s"), ("MAX_COMPILE_MIB", 10, "over 10 MiB")],
-)
-def test_a_grammar_over_a_limit_is_refused_and_the_next_is_not(engine, limit, value, cause):
-    engine.grammars.close()  # the next child takes the lower limit
-    form = {"json": {"title": limit, "properties": {f"p{i}": {} for i in range(30_000)}}}
-    with mock.patch.object(grammar_trial, limit, value), pytest.raises(RequestError, match=cause):
+def trial_of(engine, effort=Effort.FULL_TRIAL):
+    engine.grammars.prepare()
+    return engine.grammars._trials[effort]
+
+
+@pytest.mark.parametrize("cause", ["over 0.01 s", "over 10 MiB"])
+def test_a_grammar_over_a_limit_is_refused_and_the_next_is_not(engine, cause):
+    form = {"json": {"title": cause, "properties": {f"p{i}": {} for i in range(30_000)}}}
+    lower = mock.patch.object(grammar_trial, "MAX_COMPILE_MIB", 10)
+    if cause.endswith(" s"):
+        lower = mock.patch.object(trial_of(engine), "limit_s", 0.01)
+    with lower, pytest.raises(RequestError, match=cause):
         engine.grammars.compile(form)
     with pytest.raises(RequestError, match=cause):  # remembered, since the limit is back
         engine.grammars.compile(form)
     assert answers(engine, {"choice": ["next"]})[0].text == "next"
+
+
+def test_a_grammar_that_outlasts_its_short_trial_gets_a_full_one(engine, monkeypatch):
+    monkeypatch.setattr(trial_of(engine, Effort.SHORT_TRIAL), "limit_s", 1e-6)
+    monkeypatch.setattr("minispec.engine.text.grammar.QUICK_S", -1)
+
+    def efforts(salt):
+        tried = [Effort.KNOWN]
+        while True:
+            try:
+                with Terms(salt, tried[-1]).applied():
+                    engine.grammars.compile({"choice": [f"word {i}" for i in range(10_000)]})
+                return tried[1:]
+            except MoreEffortError as error:
+                tried.append(error.effort)
+
+    assert efforts("a") == efforts("b") == [Effort.SHORT_TRIAL, Effort.FULL_TRIAL]
+    assert efforts("a") == [Effort.KNOWN_SLOW]
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM], ids=str)
+@pytest.mark.parametrize("victim", ["child", "fork"])
+def test_a_trial_that_is_frozen_or_killed_is_run_again(engine, monkeypatch, victim, fault):
+    """The grammar would take the whole limit, so the signal finds its trial under way."""
+    engine.grammars.compile({"choice": [f"{victim} {fault}"]})
+    trial, deadlines = trial_of(engine), []
+    child = psutil.Process(trial._child.pid)
+    monkeypatch.setattr(trial, "limit_s", 600)
+    monkeypatch.setattr(grammar_trial, "MAX_COMPILE_MIB", 2000)
+    monkeypatch.setattr(grammar_trial, "Timer", lambda *a: deadlines.append(a) or mock.Mock())
+    ask, questions = grammar_trial._ask, iter([{"grammars": [{"lark_grammar": ENDLESS_RULE}]}])
+
+    def slow_at_first(process, question, deadline_s):
+        if slow := next(questions, None):
+            question = [json.dumps(slow), *question[1:]]
+        return ask(process, question, deadline_s)
+
+    monkeypatch.setattr(grammar_trial, "_ask", slow_at_first)
+    with ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(engine.grammars.compile, {"choice": [f"valid {victim} {fault}"]})
+        [fork] = eventually(child.children)
+        (child if victim == "child" else fork).send_signal(fault)
+        if fault == signal.SIGSTOP:
+            _, expire, arguments = deadlines[0]
+            expire(*arguments)
+        assert "valid" in compiled.result(PATIENCE_S).source
+    eventually(lambda: has_ended(fork.pid))
+
+
+def test_only_a_grammars_own_fault_is_remembered(engine, monkeypatch):
+    form = {"choice": ["blameless"]}
+    engine.grammars.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "START_S", 0)  # so the real deadline ends each child
+        with pytest.raises(UnavailableError, match="tries grammars.*try again"):
+            engine.grammars.compile(form)
+    assert answers(engine, form)[0].text == "blameless"
 
 
 def test_threads_get_their_own_grammars(engine):

@@ -1,5 +1,6 @@
 """Connections, states, CORS and the budget, on a server in this process, over real sockets."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -7,6 +8,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,10 +17,12 @@ from minispec.config import EngineConfig, ServerConfig
 from minispec.engine import scheduler
 from minispec.engine.core import Engine
 from minispec.engine.text import logprobs
+from minispec.engine.text.grammar_trial import TooSlowError, Trial
 from minispec.engine.text.prompts import Checked
+from minispec.grammar_effort import QUICK_S, Effort
 from minispec.outputs import Logprob, RequestOutput
 from minispec.server import lifecycle, worker
-from minispec.server.http import connections, costs, exchange, limits
+from minispec.server.http import connections, costs, exchange, lanes, limits
 from minispec.server.http.routes import create_app
 from minispec.server.http.schemas import Generation
 from tests.support.models import save_model
@@ -57,18 +61,19 @@ class Door(Client):
         connection.sendall(data)
         return connection
 
-    def ask(self, **body):
+    def ask(self, headers=b"", **body):
         """A connection that has sent a request, and has read nothing."""
         payload = json.dumps(body).encode()
-        return self.connect(head(len(payload)) + payload)
+        return self.connect(head(len(payload), headers) + payload)
 
     def wait_until_empty(self):
         eventually(lambda: self.metric(MEMORY) == self.metric(SEQUENCES) == 0)
         eventually(lambda: not self.engine.has_unfinished_requests())
 
 
-def head(length):
-    return b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % length
+def head(length, headers=b""):
+    start = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+    return start + headers + b"Content-Length: %d\r\n\r\n" % length
 
 
 def read_to_end(connection):
@@ -119,6 +124,55 @@ def make(engine, monkeypatch):
 @pytest.fixture
 def door(make):
     return make().serve()
+
+
+class Clock:
+    """The time of connections and of bodies, which passes only when a test says so."""
+
+    def __init__(self):
+        self.now_s = 0.0
+        self.timeouts = []
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, delay_s):
+        async with asyncio.timeout(None) as timeout:
+            entry = self.now_s + delay_s, asyncio.get_running_loop(), timeout
+            self.timeouts.append(entry)
+            try:
+                yield
+            finally:
+                self.timeouts.remove(entry)
+
+    def advance(self, seconds):
+        self.now_s += seconds
+        for due_s, loop, timeout in list(self.timeouts):
+            if due_s <= self.now_s:
+                loop.call_soon_threadsafe(timeout.reschedule, 0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Name it before `door`, whose first connection reads it."""
+    clock = Clock()
+    monkeypatch.setattr(connections, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    timed = SimpleNamespace(**vars(asyncio) | {"timeout": clock.timeout})
+    monkeypatch.setattr(exchange, "asyncio", timed)
+    return clock
+
+
+def connection_of(door, client):
+    """The server's side of a client's socket, while it is open."""
+    everyone = list(door.port._server.server_state.connections)
+    return next((each for each in everyone if each.client == client.getsockname()), None)
+
+
+def give_up_unread(door, clock, client):
+    """Once the buffers are full, the time that a client has for reading passes."""
+    served = connection_of(door, client)
+    eventually(lambda: clock.advance(limits.STALL_S + 1) or served.transport.is_closing())
+    door.http.close()  # its connections have been idle for as long
+    Client.__init__(door)
+    door.wait_until_empty()
 
 
 def test_health_tells_each_state_and_a_drain_finishes_what_is_open(make):
@@ -196,36 +250,39 @@ def test_no_page_is_allowed_by_default(door):
     ],
     ids=["silence", "half the headers", "half a body", "half a refused body", "half of a second"],
 )
-def test_a_stalled_connection_is_closed(door, monkeypatch, sent, answer):
+def test_a_stalled_connection_is_closed(clock, door, sent, answer):
     # The client keeps no connection that the server could close just as it is used again.
     door.http.get(f"{door.url}/health", headers={"Connection": "close"})
-    with monkeypatch.context() as patch:
-        patch.setattr(limits, "STALL_S", 0.1)
-        connection = door.connect(sent)
-        if answer:
-            connection.recv(1, socket.MSG_PEEK)  # so the request was read in time
-        patch.setattr(limits, "IDLE_S", 0.1)
-        assert read_to_end(connection)[:12] == answer
+    connection = door.connect(sent)
+    served = eventually(lambda: connection_of(door, connection))
+    if answer.endswith(b"408"):
+        eventually(lambda: clock.timeouts)
+    elif answer:
+        eventually(lambda: served.cycle and served.cycle.response_complete)
+    eventually(lambda: clock.advance(limits.STALL_S) or served.transport.is_closing())
+    assert read_to_end(connection)[:12] == answer
 
 
-def test_headers_that_trickle_in_gain_no_time_but_an_answer_may_take_long(door, monkeypatch):
+def test_headers_that_trickle_in_gain_no_time_but_an_answer_may_take_long(clock, door):
     stream = door.stream(**ENDLESS)
     next(stream)
-    with monkeypatch.context() as patch, door.connect(b"GET /health HTTP/1.1\r\nX: ") as connection:
-        patch.setattr(limits, "IDLE_S", 0.1)
-        with pytest.raises(ConnectionError):
-            eventually(lambda: connection.sendall(b"x"), timeout_s=30)
+    with door.connect(b"GET /health HTTP/1.1\r\nX: ") as connection:
+        served = eventually(lambda: connection_of(door, connection))
+        clock.advance(limits.IDLE_S - 1)
+        connection.sendall(b"late")
+        eventually(lambda: served.conn.trailing_data[0].endswith(b"late"))
+        clock.advance(2)
+        assert read_to_end(connection) == b""
     assert door.metric(SEQUENCES) == 1 and "choices" in next(stream)
     stream.close()
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_unread_answer_is_given_up(door, monkeypatch, stream):
-    monkeypatch.setattr(limits, "STALL_S", 0.5)
+def test_an_unread_answer_is_given_up(clock, door, stream):
     door.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # its connections inherit this
     with door.ask(prompt="x" * 1000, n=8, echo=True, logprobs=20, stream=stream) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"
-        door.wait_until_empty()
+        give_up_unread(door, clock, unread)
         assert not read_to_end(unread).endswith(b"\r\n0\r\n\r\n")
 
 
@@ -260,8 +317,12 @@ def test_checks_count_in_the_queue_run_once_and_end_with_their_client(make, monk
     assert len(door.complete(["Hi"] * 3, 1)["choices"]) == 3 and len(shared) == 2
 
 
-@pytest.mark.parametrize("slow", [{"user": "x" * 2**16}, {"structured_outputs": {"regex": "a"}}])
-def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(door, monkeypatch, slow):
+@pytest.mark.parametrize(
+    ("slow", "threads"), [({"user": "x" * 2**16}, 2), ({"structured_outputs": {"regex": "a"}}, 1)]
+)
+def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(
+    door, monkeypatch, slow, threads
+):
     check, started, go_on = door.worker.check_params, [], threading.Event()
     usual_switch_s = sys.getswitchinterval()
 
@@ -275,13 +336,104 @@ def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(door,
     with contextlib.ExitStack() as stack:
         for _ in range(8):
             stack.enter_context(door.ask(prompt="Hi", seed=1, **slow))
-        eventually(lambda: len(started) == 2 and door.port.gate.open_requests == 8)
+        eventually(lambda: len(started) == threads and door.port.gate.open_requests == 8)
         assert door.complete("Hi", 1)["usage"]["completion_tokens"] == 1
     eventually(lambda: door.port.gate.open_requests == 0)
     go_on.set()
     door.wait_until_empty()
-    assert len(started) == 2
+    assert len(started) == threads
     eventually(lambda: sys.getswitchinterval() == usual_switch_s)
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Lists the full trials as they start. Each lasts until the test releases the semaphore."""
+    started, ends = [], threading.Semaphore(0)
+
+    def run(trial, source):
+        if "dear" in source:
+            if trial.limit_s == QUICK_S:
+                raise TooSlowError
+            started.append(source)
+            assert ends.acquire(timeout=PATIENCE_S)
+        return source
+
+    monkeypatch.setattr(Trial, "run", run)
+    yield started, ends
+    ends.release(100)
+
+
+def only(word):
+    return {"prompt": "Hi", "structured_outputs": {"choice": [word]}}
+
+
+@pytest.mark.parametrize("budget_mb", [16, 2048])
+def test_known_and_cheap_grammars_wait_for_no_full_trial(make, trials, budget_mb):
+    door, (started, ends) = make(request_memory_mb=budget_mb).serve(), trials
+    assert door.post(**only("known")).is_success
+    with contextlib.ExitStack() as stack:
+        for index in range(10):
+            stack.enter_context(door.ask(**only(f"dear {budget_mb} {index}")))
+        eventually(lambda: started and door.port.gate.open_requests == 10)
+        for word in ("known", f"new {budget_mb}"):
+            assert door.post(**only(word)).json()["choices"][0]["text"] == word
+    eventually(lambda: door.port.gate.open_requests == 0)
+    ends.release()
+    door.wait_until_empty()
+    assert len(started) == 1, "those who left have no trial"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [b"Authorization: Bearer b\r\n", b"Authorization: Bearer a\r\nX-Forwarded-For: client-b\r\n"],
+    ids=["key", "address"],
+)
+def test_clients_take_turns_at_trials(make, trials, monkeypatch, other):
+    door, (started, ends) = make(api_key=["a", "b"]).serve(), trials
+    run, queued = lanes.Lanes.run, []
+    monkeypatch.setattr(lanes.Lanes, "run", lambda *a: queued.append(a[1]) or run(*a))
+    with contextlib.ExitStack() as stack:
+        for index in range(5):
+            stack.enter_context(door.ask(b"Authorization: Bearer a\r\n", **only(f"dear {index}")))
+        eventually(lambda: queued.count(Effort.FULL_TRIAL) == 5)
+        stack.enter_context(door.ask(other, **only("dear to the other")))
+        eventually(lambda: queued.count(Effort.FULL_TRIAL) == 6)
+        ends.release(6)
+        eventually(lambda: len(started) == 6)
+    assert "other" in started[1]
+
+
+def test_keys_and_salts_share_no_trials(make, trials):
+    door, (started, ends) = make(api_key=["a", "b"]).serve(), trials
+    ends.release(100)
+    counts = []
+    for key, salt in [("a", None), ("a", None), ("b", None), ("b", "s"), ("a", "s"), ("b", "s")]:
+        door.http.headers["Authorization"] = f"Bearer {key}"
+        assert door.post(**only("dear secret"), cache_salt=salt).is_success
+        counts.append(len(started))
+    assert counts == [1, 1, 2, 3, 4, 4]
+
+
+@pytest.mark.parametrize("keys", [None, "a", ["a", "a"]])
+def test_a_lone_tenant_has_no_salt_and_so_can_use_any_drafter(make, monkeypatch, keys):
+    door = make(api_key=keys).serve()
+    submitted, go_on = hold(monkeypatch, door.worker, "submit")
+    go_on.set()
+    door.http.headers["Authorization"] = "Bearer a"
+    door.complete("Hi", 1)
+    assert submitted[0][0].prompts[0].cache_salt == ""
+
+
+def test_cached_tokens_can_be_left_out_of_usage(make):
+    door = make(enable_prompt_tokens_details=False).serve()
+    for path, prompt in [
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": HELLO}),
+    ]:
+        whole = door.post(path, **prompt, max_tokens=1).json()
+        *_, last = door.stream(path, **prompt, max_tokens=1, stream_options={"include_usage": True})
+        assert whole["usage"]["prompt_tokens_details"] is None
+        assert last["usage"] == whole["usage"]
 
 
 def test_the_engine_steps_between_the_prompts_that_it_adds_and_aborts(door, engine, monkeypatch):
@@ -372,13 +524,12 @@ def test_what_people_really_send_is_served(door):
         assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
 
 
-def test_logprobs_stay_packed_and_their_answer_is_never_whole_in_memory(door, monkeypatch):
+def test_logprobs_stay_packed_and_their_answer_is_never_whole_in_memory(clock, door, monkeypatch):
     """Their values are checked in test_api.py."""
 
     def count_objects():
         return sum(type(each) is Logprob for each in gc.get_objects())
 
-    monkeypatch.setattr(limits, "STALL_S", 0.5)
     door.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     unpacked, go_on = hold(monkeypatch, logprobs, "unpack")
     go_on.set()
@@ -387,7 +538,7 @@ def test_logprobs_stay_packed_and_their_answer_is_never_whole_in_memory(door, mo
         assert unread.recv(12) == b"HTTP/1.1 200"  # so all 120,000 have been computed
         eventually(lambda: unpacked)
         assert count_objects() < 10_000
-        door.wait_until_empty()  # the server writes until the buffers are full, and gives up
+        give_up_unread(door, clock, unread)
     # `token_logprobs` reads all 1,200 rows and fits the buffers; `top_logprobs` is held up early.
     assert sum(len(rows) for rows, *_ in unpacked) < 1200 + 600
 

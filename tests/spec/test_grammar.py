@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from unittest import mock
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from scipy import stats
 
 from minispec import SamplingParams
 from minispec.config import DrafterConfig
+from minispec.engine.text.grammar_trial import Trial
 from minispec.engine.work import Work
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
@@ -17,6 +19,7 @@ from minispec.spec.target import mirror
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.grammars import FORMS, compiled_at_once
 from tests.support.models import EOS, VOCAB, reference, save_model
+from tests.support.servers import eventually
 from tests.support.world import World
 
 PROMPT = [5, 6, 7]
@@ -152,6 +155,17 @@ def test_a_drafter_guesses_freely_when_it_cannot_use_a_grammar(drafter):
         pass
     assert [len(reply.guesses) for reply in drafter.replies()["target"]] == [2] * 4
     assert drafter.counts["unusable_grammars"] == 3
+    drafter.engine.close()
+
+
+def test_a_drafter_tries_a_grammar_again_if_its_trial_was_lost(drafter):
+    drafter = Drafter(make_engine(drafter), DrafterConfig())
+    source = '{"grammars": [{"lark_grammar": "start: /ABC/"}]}'
+    with mock.patch.object(Trial, "run", side_effect=[ChildProcessError(), source]):
+        lost = drafter.compilations.start(source, "")  # and a session still holds it
+        eventually(lambda: lost.lost)
+        again = drafter.compilations.start(source, "")
+        assert eventually(lambda: again.grammar).source == source and lost.grammar is None
     drafter.engine.close()
 
 

@@ -1,24 +1,33 @@
 """Compiles grammars for one model's tokenizer. Any thread but the engine's should do it."""
 
 import contextlib
-import functools
+import hashlib
 import threading
+import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
 from minispec.engine.text.grammar_source import check_size, write_source
-from minispec.engine.text.grammar_trial import GrammarError, Trial, new_matcher
-from minispec.errors import RequestError
+from minispec.engine.text.grammar_trial import (
+    MAX_COMPILE_S,
+    GrammarError,
+    TooSlowError,
+    Trial,
+    new_matcher,
+)
+from minispec.errors import RequestError, UnavailableError
+from minispec.grammar_effort import QUICK_S, TERMS, Effort, MoreEffortError, Terms
 from minispec.params import FORMS, StructuredOutputs
 
 if TYPE_CHECKING:  # it imports torch, which `bench plan` and `--help` do without
     from minispec.engine.text.tokenizer import Tokenizer
 
-REMEMBERED_TRIALS = 64
+REMEMBERED_TRIALS = 128
 FULL_CREDIT_S = 0.5
 
 
@@ -38,6 +47,14 @@ class Grammar:
     turn_s: float = 0.0  # what one output's masks took last
 
 
+class Verdict(NamedTuple):
+    """Of a trial. A refusal is remembered too: it may have taken seconds."""
+
+    source: str = ""  # to compile
+    refusal: str = ""
+    effort: Effort = Effort.KNOWN  # that compiling it again takes
+
+
 class GrammarCompiler:
     """Safe to share among threads. It costs nothing until it is prepared or used."""
 
@@ -49,26 +66,37 @@ class GrammarCompiler:
         self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._trial: Trial | None = None
+        self._trials: dict[Effort, Trial] = {}
+        self._verdicts = OrderedDict[bytes, Verdict]()  # the least recently used first
 
     def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
-        """Raises RequestError with the cause."""
+        """Raises RequestError with the cause. Otherwise as `compile_source`, on `TERMS`."""
         wanted = StructuredOutputs.read(structured_outputs)
         try:
             self.prepare()
-            return self.compile_source(write_source(wanted, self._tokenizer))
+            return self.compile_source(write_source(wanted, self._tokenizer), TERMS.get(Terms()))
         except GrammarError as error:
             form = next(name for name in FORMS if getattr(wanted, name) not in (None, False))
             raise RequestError(f"structured_outputs: cannot enforce this {form}: {error}") from None
 
-    def compile_source(self, source: str) -> Grammar:
-        """Raises GrammarError."""
+    def compile_source(self, source: str, terms: Terms) -> Grammar:
+        """Raises GrammarError, MoreEffortError, or UnavailableError if no trial can be run."""
         check_size(len(source))
         vocabulary = self.prepare()
-        source, refusal = self._tried(source)
-        if refusal:
-            raise GrammarError(refusal)
-        return Grammar(source, new_matcher(vocabulary, source), vocabulary, self._vocab_size)
+        key = hashlib.sha256(ascii((terms.salt, source)).encode()).digest()
+        verdict = self._recall(key)
+        if verdict:
+            terms.require(verdict.effort)
+        else:
+            verdict = self._try(source, terms)
+        if verdict.refusal:
+            self._remember(key, verdict)
+            raise GrammarError(verdict.refusal)
+        started_s = time.thread_time()
+        matcher = new_matcher(vocabulary, verdict.source)
+        quick = time.thread_time() - started_s <= QUICK_S
+        self._remember(key, verdict._replace(effort=Effort.KNOWN if quick else Effort.KNOWN_SLOW))
+        return Grammar(verdict.source, matcher, vocabulary, self._vocab_size)
 
     def prepare(self) -> LLTokenizer:
         """Index the vocabulary, once. That holds the GIL for up to a second."""
@@ -83,8 +111,31 @@ class GrammarCompiler:
             self.prepare()
 
     def close(self) -> None:
-        if self._trial:
-            self._trial.close()
+        for trial in self._trials.values():
+            trial.close()
+
+    def _try(self, source: str, terms: Terms) -> Verdict:
+        terms.require(Effort.SHORT_TRIAL)
+        last = terms.effort == Effort.FULL_TRIAL
+        try:
+            return Verdict(self._trials[terms.effort if last else Effort.SHORT_TRIAL].run(source))
+        except GrammarError as error:
+            if isinstance(error, TooSlowError) and not last:
+                raise MoreEffortError(Effort.FULL_TRIAL) from None
+            return Verdict(refusal=str(error))
+        except ChildProcessError as error:
+            raise UnavailableError(f"{error}; try again") from None
+
+    def _recall(self, key: bytes) -> Verdict | None:
+        with self._lock:
+            return self._verdicts.get(key)
+
+    def _remember(self, key: bytes, verdict: Verdict) -> None:
+        with self._lock:
+            self._verdicts[key] = verdict
+            self._verdicts.move_to_end(key)
+            if len(self._verdicts) > REMEMBERED_TRIALS:
+                self._verdicts.popitem(last=False)
 
     def _index(self) -> LLTokenizer:
         if self._tokenizer.hf is None or not self._eos_token_ids:
@@ -95,15 +146,7 @@ class GrammarCompiler:
             vocabulary = LLTokenizer(description, size, self._eos_token_ids)
         except ValueError as error:
             raise GrammarError(f"llguidance cannot read the model's tokenizer: {error}") from None
-        self._trial = Trial(description, size, self._eos_token_ids)
-        self._tried = functools.lru_cache(REMEMBERED_TRIALS)(functools.partial(_try, self._trial))
-        weakref.finalize(self, self._trial.close)
+        for effort, limit_s in ((Effort.SHORT_TRIAL, QUICK_S), (Effort.FULL_TRIAL, MAX_COMPILE_S)):
+            self._trials[effort] = trial = Trial(description, size, self._eos_token_ids, limit_s)
+            weakref.finalize(self, trial.close)
         return vocabulary
-
-
-def _try(trial: Trial, source: str) -> tuple[str, str | None]:
-    """The source to compile, or why not. A refusal is remembered too: it may have taken seconds."""
-    try:
-        return trial.run(source), None
-    except GrammarError as error:
-        return "", str(error) or "llguidance refuses it"

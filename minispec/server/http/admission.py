@@ -1,11 +1,13 @@
 """Turns an order into a job, and claims what each step costs before taking it. Runs in a thread."""
 
+import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from minispec.errors import RequestError
+from minispec.grammar_effort import Effort, Terms
 from minispec.params import SamplingParams
 from minispec.server.http import costs, limits
 from minispec.server.http.backend import Backend, CheckedPrompt, Job
@@ -14,6 +16,11 @@ from minispec.server.http.intake import Order
 from minispec.server.http.render import Renderer
 
 TOKENS_AHEAD = 256  # of each sequence; a GPU makes fewer between two calls of `claim_output`
+
+
+class Client(NamedTuple):
+    tenant: str  # stands for its API key; empty unless the server has several
+    address: str
 
 
 @dataclass(frozen=True)
@@ -33,19 +40,28 @@ class Admitted:
         self.claim.resize(self.fixed_bytes + costs.output(tokens, self.params), under_way)
 
 
-def check_params(order: Order, backend: Backend, claim: Claim) -> Any:
-    """Once for all prompts. This is where a grammar is compiled."""
-    held, started_s = claim.bytes, time.thread_time()
-    if has_grammar := order.params.structured_outputs is not None:
-        claim.resize(held + min(costs.COMPILING, claim.limit // 2))  # a small budget has room too
+def check_params(order: Order, backend: Backend) -> Any:
+    """Once for all prompts."""
     with order.naming_fields():
-        shared = backend.check_params(order.params)
-    if has_grammar:
-        claim.resize(held + costs.grammar(time.thread_time() - started_s), under_way=True)
+        return backend.check_params(order.params)
+
+
+def check_grammar(order: Order, tenant: str, effort: Effort, backend: Backend, claim: Claim) -> Any:
+    """`check_params` for an order with a grammar. Raises MoreEffortError."""
+    held, started_s = claim.bytes, time.thread_time()
+    salt = _salt_within(tenant, order.prompts[0].get("cache_salt") or "")
+    share = claim.room // (len(Effort) + 1)  # in a small budget too, each lane has room
+    claim.resize(held + min(costs.compiling(effort), share))
+    try:
+        with Terms(salt, effort).applied():
+            shared = check_params(order, backend)
+    finally:
+        claim.resize(held)
+    claim.resize(held + costs.grammar(time.thread_time() - started_s), under_way=True)
     return shared
 
 
-def admit(order: Order, shared: Any, backend: Backend, claim: Claim) -> Admitted:
+def admit(order: Order, shared: Any, tenant: str, backend: Backend, claim: Claim) -> Admitted:
     """`shared` is what `check_params` returned."""
     params, held = order.params, claim.bytes
     prompts = []
@@ -54,8 +70,11 @@ def admit(order: Order, shared: Any, backend: Backend, claim: Claim) -> Admitted
             text_bytes = limits.check_text(prompt.get("prompt", ""), backend.max_model_len)
         claim.resize(held + costs.TOKENIZING_BYTE * text_bytes)
         with order.naming_fields():
-            prompts.append(backend.check(prompt, shared))
-        held += costs.prompt(prompts[-1].tokens, params)
+            checked = backend.check(prompt, shared)
+        if tenant:  # a lone tenant needs no salt, and so can use drafters that know none
+            checked = replace(checked, cache_salt=_salt_within(tenant, checked.cache_salt))
+        prompts.append(checked)
+        held += costs.prompt(checked.tokens, params)
     new = _count_new_tokens(prompts, params)
     if params.ignore_eos:
         claim.check(held + costs.output(new, params))
@@ -63,6 +82,11 @@ def admit(order: Order, shared: Any, backend: Backend, claim: Claim) -> Admitted
     admitted = Admitted(job, order.renderer, claim, held, params, new)
     admitted.claim_output(under_way=False)
     return admitted
+
+
+def _salt_within(tenant: str, salt: str) -> str:
+    """Whatever salt a client chooses, it stays within its own key's caches."""
+    return hashlib.sha256(f"{tenant} {salt}".encode(errors="surrogatepass")).hexdigest()
 
 
 def _count_new_tokens(prompts: Sequence[CheckedPrompt], params: SamplingParams) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from minispec.outputs import RequestOutput
 from minispec.params import SamplingParams
@@ -30,6 +30,11 @@ class Job:
 
 
 class CheckedPrompt(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def cache_salt(self) -> str: ...
+
     @property
     def tokens(self) -> list[int]: ...
 
@@ -63,7 +68,10 @@ class Backend(Protocol):
     def tokenizer(self) -> TextCodec: ...
 
     def check_params(self, params: SamplingParams) -> Any:
-        """Validate, and compile a grammar, once for all prompts. Raises RequestError."""
+        """Validate, and compile a grammar, once for all prompts. Raises RequestError.
+
+        It keeps to the `Terms` that are applied, and so may raise MoreEffortError.
+        """
 
     def check(self, prompt: Mapping[str, Any], params: Any) -> CheckedPrompt:
         """Tokenize and validate, or raise RequestError. Takes what `check_params` returned."""

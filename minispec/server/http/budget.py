@@ -47,6 +47,7 @@ class Claim:
         self.bytes = 0
         self.peak_bytes = 0
         self.limit = budget.max_request_bytes
+        self.room = budget.max_large_bytes  # for all large requests together
         self._budget = budget
         self._sequences = 0
         self._holders = 1

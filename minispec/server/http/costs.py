@@ -1,6 +1,7 @@
 """Estimates of the bytes that a request takes. `tools/heavy_requests.py` checks them."""
 
 from minispec.errors import RequestError
+from minispec.grammar_effort import QUICK_S, Effort
 from minispec.params import SamplingParams
 from minispec.server.http import limits
 
@@ -13,8 +14,7 @@ JSON_CONTAINER = 400  # with the model that it becomes
 TOKENIZING_BYTE = 400  # the tokenizer's own, while it runs, if each byte is a word
 DETOKENIZED_TOKEN = 1000  # the longest are 256 characters of space
 COMPILING = 210 * 10**6  # a grammar that takes more is refused
-GRAMMAR = 2**20  # for one that compiles in `USUAL_COMPILE_S`, as do dozens of strict tools
-USUAL_COMPILE_S = 0.05
+GRAMMAR = 2**20  # for one that compiles in `QUICK_S`
 GRAMMAR_PER_S = 500 * 10**6
 LEXER = 130 * 10**6  # at most; it grows with the output
 LEXER_TOKEN = 2000
@@ -38,9 +38,13 @@ def parsed(body: bytes) -> int:
     return REQUEST + size + JSON_NUMBER * commas + JSON_CONTAINER * containers
 
 
+def compiling(effort: Effort) -> int:
+    return int(GRAMMAR_PER_S * QUICK_S) if effort <= Effort.SHORT_TRIAL else COMPILING
+
+
 def grammar(compiled_in_s: float) -> int:
     """llguidance does not tell a grammar's size, but it can fill memory only so fast."""
-    return min(COMPILING, GRAMMAR + int(GRAMMAR_PER_S * max(0, compiled_in_s - USUAL_COMPILE_S)))
+    return min(COMPILING, GRAMMAR + int(GRAMMAR_PER_S * max(0, compiled_in_s - QUICK_S)))
 
 
 def prompt(tokens: list[int], params: SamplingParams) -> int:

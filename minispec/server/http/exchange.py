@@ -1,6 +1,7 @@
 """One POST, from the first byte of its body until it is answered or its client leaves."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -9,8 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from minispec.errors import MinispecError
+from minispec.grammar_effort import Effort, MoreEffortError
 from minispec.server.http import costs, limits
-from minispec.server.http.admission import Admitted, admit, check_params
+from minispec.server.http.admission import Admitted, Client, admit, check_grammar, check_params
 from minispec.server.http.backend import Backend
 from minispec.server.http.budget import Budget, Claim
 from minispec.server.http.intake import Order
@@ -25,9 +27,12 @@ ACCOUNT_S = 1.0
 class Exchange(Response):
     """A response that reads its request too, so that one claim covers both."""
 
-    def __init__(self, handle: Handler, backend: Backend, budget: Budget, lanes: Lanes) -> None:
+    def __init__(
+        self, handle: Handler, client: Client, backend: Backend, budget: Budget, lanes: Lanes
+    ) -> None:
         super().__init__()
         self._handle = handle
+        self._client = client
         self._backend = backend
         self._lanes = lanes
         self._claim = Claim(budget)
@@ -59,12 +64,11 @@ class Exchange(Response):
         return size
 
     async def _answer(self, lane: Lane, send: Send) -> None:
-        run, backend, claim = self._lanes.run, self._backend, self._claim
-        prepared = await run(lane, claim, self._prepare)
+        run, client, claim = self._lanes.run, self._client, self._claim
+        prepared = await run(lane, client, claim, self._prepare)
         if isinstance(prepared, Order):
-            order = prepared
-            shared = await run("grammar", claim, lambda: check_params(order, backend, claim))
-            prepared = await run(lane, claim, lambda: admit(order, shared, backend, claim))
+            order, shared = prepared, await self._compile(prepared)
+            prepared = await run(lane, client, claim, lambda: self._admit(order, shared))
         if isinstance(prepared, Admitted):
             await self._generate(prepared, send)
         else:
@@ -82,8 +86,22 @@ class Exchange(Response):
         self._claim.queue(result.params.n * len(result.prompts))
         if result.params.structured_outputs is not None:
             return result
-        shared = check_params(result, self._backend, self._claim)
-        return admit(result, shared, self._backend, self._claim)
+        return self._admit(result, check_params(result, self._backend))
+
+    async def _compile(self, order: Order) -> Any:
+        """A grammar moves on to a slower lane only when it has proved to need one."""
+        effort, client, claim = Effort.KNOWN, self._client, self._claim
+        while True:
+            check = functools.partial(
+                check_grammar, order, client.tenant, effort, self._backend, claim
+            )
+            try:
+                return await self._lanes.run(effort, client, claim, check)
+            except MoreEffortError as error:
+                effort = error.effort
+
+    def _admit(self, order: Order, shared: Any) -> Admitted:
+        return admit(order, shared, self._client.tenant, self._backend, self._claim)
 
     async def _generate(self, admitted: Admitted, send: Send) -> None:
         job = admitted.job

@@ -9,16 +9,18 @@ import ctypes
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
+from minispec.grammar_effort import Effort
 from minispec.server.http.budget import Claim
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "huge", "grammar"]
+Lane = Literal["small", "large", "huge"] | Effort
 
-THREADS: dict[Lane, int] = {"small": 2, "large": 2, "huge": 1, "grammar": 2}
+THREADS: dict[Lane, int] = {"small": 2, "large": 2, "huge": 1, **{each: 1 for each in Effort}}
 SMALL_BODY_BYTES = 2**15
 LARGE_BODY_BYTES = 2**20
 SWITCH_S = 1e-4  # while slow work runs in a thread; Python's own is 5 ms
@@ -36,14 +38,24 @@ class Lanes:
         self._pools = {
             lane: ThreadPoolExecutor(count, f"minispec-{lane}") for lane, count in THREADS.items()
         }
+        self._places = weakref.WeakValueDictionary[tuple[Lane, Hashable], asyncio.Semaphore]()
         self._slow_tasks = 0
         self._usual_switch_s = sys.getswitchinterval()
         self._turn = asyncio.Lock()
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
         self._trim_is_due = False
 
-    async def run(self, lane: Lane, claim: Claim, work: Callable[[], T]) -> T:
-        """If this is cancelled, waiting work never starts; running work ends at its next claim."""
+    async def run(self, lane: Lane, client: Hashable, claim: Claim, work: Callable[[], T]) -> T:
+        """If this is cancelled, waiting work never starts; running work ends at its next claim.
+
+        A client has one place for each thread in a slow lane's queue, so clients take turns.
+        """
+        if lane == "small":
+            return await self._submit(lane, claim, work)
+        async with self._places.setdefault((lane, client), asyncio.Semaphore(THREADS[lane])):
+            return await self._submit(lane, claim, work)
+
+    async def _submit(self, lane: Lane, claim: Claim, work: Callable[[], T]) -> T:
         claim.hold()
         future = self._pools[lane].submit(_run, work, LONGEST_REST_S * (lane == "huge"))
         future.add_done_callback(lambda _: claim.let_go())

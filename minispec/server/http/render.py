@@ -51,6 +51,7 @@ class Renderer(ABC):
     def __init__(
         self, body: Generation, id_prefix: str, kind: str, model: str, codec: TextCodec
     ) -> None:
+        self.shows_cached_tokens = True
         self._request = body
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
@@ -152,11 +153,12 @@ class Renderer(ABC):
         return fields
 
     def _usage(self, completion_tokens: int) -> Json:
+        details = {"cached_tokens": self._cached_tokens} if self.shows_cached_tokens else None
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": self._prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens_details": details,
         }
 
     def _speculation(self) -> Json:

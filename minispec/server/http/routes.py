@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from minispec.config import ServerConfig
 from minispec.errors import MinispecError
 from minispec.server.http import costs, limits
+from minispec.server.http.admission import Client
 from minispec.server.http.backend import Backend
 from minispec.server.http.budget import MB, Budget, Claim
 from minispec.server.http.exchange import Exchange, Handler
@@ -49,6 +50,9 @@ class Api:
         self.config = config
         self.intake = Intake(backend, config)
         self.lanes = Lanes()
+        # Random, since a hash of it goes to drafters, which may outlive this list of keys.
+        several = len(set(config.api_keys)) > 1
+        self.tenants = [secrets.token_hex(16) if several else "" for _ in config.api_keys]
         self.budget = Budget(
             config.request_memory_mb * MB,
             limits.for_context(limits.MAX_REQUEST_BYTES, backend.max_model_len),
@@ -56,12 +60,14 @@ class Api:
         )
 
     async def authenticate(self, request: Request) -> None:
+        request.state.tenant = ""
         if keys := self.config.api_keys:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             token = given.encode("latin-1")
             matches = [secrets.compare_digest(token, key.encode()) for key in keys]
             if scheme.lower() != "bearer" or not any(matches):
                 raise HTTPException(401, "the API key is missing or wrong")
+            request.state.tenant = self.tenants[matches.index(True)]
 
     async def health(self) -> Response:
         return json_response(self.backend.health())
@@ -80,21 +86,26 @@ class Api:
     async def tokenizer_info(self) -> Response:
         return json_response(self.backend.tokenizer.info())
 
-    def post(self, handle: Handler) -> Callable[[], Awaitable[Response]]:
+    def post(self, handle: Handler) -> Callable[[Request], Awaitable[Response]]:
         """`handle` runs in a thread."""
 
-        async def endpoint() -> Response:
-            return Exchange(handle, self.backend, self.budget, self.lanes)
+        async def endpoint(request: Request) -> Response:
+            client = Client(request.state.tenant, request.client.host if request.client else "")
+            return Exchange(handle, client, self.backend, self.budget, self.lanes)
 
         return endpoint
 
     def complete(self, body: bytes, claim: Claim) -> Order:
         claim.queue(1)  # so that a full queue refuses it unparsed
-        return self.intake.complete(CompletionBody.parse(body))
+        return self._configured(self.intake.complete(CompletionBody.parse(body)))
 
     def chat(self, body: bytes, claim: Claim) -> Order:
         claim.queue(1)
-        return self.intake.chat(ChatBody.parse(body))
+        return self._configured(self.intake.chat(ChatBody.parse(body)))
+
+    def _configured(self, order: Order) -> Order:
+        order.renderer.shows_cached_tokens = self.config.enable_prompt_tokens_details
+        return order
 
     def tokenize(self, body: bytes, claim: Claim) -> bytes:
         def before_encoding(text: str) -> None:

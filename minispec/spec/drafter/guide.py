@@ -12,6 +12,8 @@ from minispec.drafts import Draft
 from minispec.engine.sampling.sampler import Sampler
 from minispec.engine.text.grammar import Grammar, GrammarCompiler
 from minispec.engine.text.grammar_trial import GrammarError
+from minispec.errors import UnavailableError
+from minispec.grammar_effort import Terms
 
 
 class Compilation:
@@ -23,7 +25,12 @@ class Compilation:
 
     @property
     def grammar(self) -> Grammar | None:
-        return self._future.result() if self._future.done() else None
+        return self._future.result() if self._future.done() and not self.lost else None
+
+    @property
+    def lost(self) -> bool:
+        """Whether it failed through no fault of the grammar's."""
+        return self._future.done() and isinstance(self._future.exception(), UnavailableError)
 
 
 class Compilations:
@@ -38,20 +45,23 @@ class Compilations:
     def start(self, source: str, salt: str) -> Compilation:
         """Those who must not share a prefix cache share no grammar either."""
         compilation = self._open.get((source, salt))
-        if compilation is None:
+        if compilation is None or compilation.lost:
             try:
-                compilation = Compilation(self.executor.submit(self._compile, source))
+                compilation = Compilation(self.executor.submit(self._compile, source, salt))
             except RuntimeError:  # the main thread has returned, and executors take no more
                 compilation = Compilation(Future())
             self._open[source, salt] = compilation
         return compilation
 
-    def _compile(self, source: str) -> Grammar | None:
+    def _compile(self, source: str, salt: str) -> Grammar | None:
         try:
-            return self._compiler.compile_source(source)
-        except (GrammarError, OSError):
+            return self._compiler.compile_source(source, Terms(salt))
+        except GrammarError:
             self._counts["unusable_grammars"] += 1
             return None
+        except UnavailableError:
+            self._counts["unusable_grammars"] += 1
+            raise
 
 
 class Guide:

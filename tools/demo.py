@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import signal
 import sys
 import tempfile
@@ -54,7 +55,7 @@ def main() -> None:
 
         def start(role: str, model: str, *flags: str) -> Server:
             command = [sys.executable, "-m", f"minispec.{role}", "--model", model, *flags]
-            print("$ python", *command[1:], flush=True)
+            print("$ python", shlex.join(command[1:]), flush=True)
             return stack.enter_context(contextlib.closing(Server(command, folder / f"{role}.log")))
 
         address, flags = f"ipc://{folder}/link", []

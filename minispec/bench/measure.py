@@ -18,6 +18,7 @@ from tqdm import tqdm
 from minispec.bench import client
 from minispec.bench.client import Answer, Body
 from minispec.bench.rig import Contender
+from minispec.bench.text import printable
 from minispec.errors import MinispecError
 
 USER_PROMPT_TOKENS = USER_TOKENS = 16
@@ -142,7 +143,8 @@ def turns(
 
 def _title(contender: Contender, dataset: str | None, turn: Turn) -> str:
     load = f"concurrency {turn.concurrency or 'not capped'}"
-    return ", ".join(filter(None, (contender.name, dataset, load, f"run {turn.repeat + 1}")))
+    parts = contender.name, dataset, load, f"run {turn.repeat + 1}"
+    return printable(", ".join(filter(None, parts)))
 
 
 @contextlib.contextmanager

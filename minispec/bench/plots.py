@@ -1,17 +1,20 @@
 """The pictures: a benchmark's speeds, latencies and acceptance, and a trace's timeline."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from minispec.bench.report import Row
+from minispec.bench.text import printable
 from minispec.bench.timeline import Timeline
 from minispec.bench.traces import TracedRound
 from minispec.errors import ConfigError
@@ -29,13 +32,14 @@ WIDTH_INCHES = 9
 MARKERS = "osD^v<>PX*"
 TARGET_LANE, DRAFTER_LANE = (0.65, 0.7), (-0.35, 0.7)  # bottom and height
 LABEL_POINTS = 8
-NAME_LETTERS = 34  # in a line of a method's name
+NAME_LETTERS = 34  # in a line of a name
 LEGEND_LETTERS = 104  # that fit across a figure
 LETTERS_ACROSS = 85  # of a label, that fit side by side on a timeline
 
 Bar = tuple[float, float, float]  # its value, and the ends of its whiskers
 
 
+@rc_context({"text.parse_math": False, "text.usetex": False})  # a name may hold $ or \
 def plot_results(rows: Sequence[Row], folder: Path) -> None:
     speeds: dict[str, Callable[[Row], Bar]] = {
         "Output of all streams (tokens/s)": lambda row: _with_range(row, "output_tokens_per_s"),
@@ -64,7 +68,12 @@ def _label(value: float) -> str:
 
 
 def _wrapped(name: str) -> str:
-    return textwrap.fill(name, NAME_LETTERS)
+    return textwrap.fill(printable(name), NAME_LETTERS)
+
+
+def _legend_label(name: str) -> str:
+    """Matplotlib leaves a label that starts with an underscore out of the legend."""
+    return re.sub("^_", " _", _wrapped(name))
 
 
 def _grouped(rows: Sequence[Row], key: str) -> dict[Any, list[Row]]:
@@ -87,7 +96,7 @@ def _plot_bars(
     for line, (dataset, own) in zip(grid, datasets.items(), strict=True):
         for axes, (label, read) in zip(line, panels.items(), strict=True):
             _draw_bars(axes, own, read)
-            axes.set(xlabel=label, title=dataset if len(datasets) > 1 else "")
+            axes.set(xlabel=label, title=_wrapped(dataset or "") if len(datasets) > 1 else "")
     _finish_results(figure, rows, title, path)
 
 
@@ -112,7 +121,7 @@ def _plot_acceptance(rows: Sequence[Row], path: Path) -> None:
     """A line of panels for each data set and load. A position is a depth, in a tree."""
     methods = list(_grouped(rows, "method"))
     lines = {
-        ", ".join(filter(None, (dataset, _load(level)))): own
+        ", ".join(filter(None, (dataset and _wrapped(dataset), _load(level)))): own
         for dataset, of_dataset in _grouped(rows, "dataset").items()
         for level, own in _grouped(of_dataset, "concurrency").items()
     }
@@ -122,7 +131,7 @@ def _plot_acceptance(rows: Sequence[Row], path: Path) -> None:
         for row in own:
             drafted, accepted = row["drafted_by_position"], row["accepted_by_position"]
             positions, index = range(1, len(drafted) + 1), methods.index(row["method"])
-            style: dict[str, Any] = {"color": f"C{index}", "label": _wrapped(row["method"])}
+            style: dict[str, Any] = {"color": f"C{index}", "label": _legend_label(row["method"])}
             style["marker"] = MARKERS[index % len(MARKERS)]
             reached.plot(positions, [count / drafted[0] for count in drafted], **style)
             stood.plot(positions, [a / d for a, d in zip(accepted, drafted, strict=True)], **style)

@@ -14,6 +14,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from minispec.bench.report import writing
 from minispec.command import KEY_VARIABLES
 from minispec.errors import MinispecError
 
@@ -40,7 +41,9 @@ class Server:
         self.log = log
         self.http = httpx.Client(base_url=self.url, timeout=START_S, trust_env=False)
         keyless = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
-        with log.open("wb") as file:
+        with writing(log):
+            file = log.open("wb")
+        with file:
             self.process = subprocess.Popen(
                 [*command, "--port", str(port)],
                 stdin=subprocess.DEVNULL,

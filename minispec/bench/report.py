@@ -1,5 +1,6 @@
 """Writes a benchmark's rows as `results.json` and as a table."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import itertools
@@ -8,17 +9,19 @@ import operator
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from minispec.bench.text import markdown
 from minispec.errors import ConfigError
 
 VERSION = 1
 RESULTS = "results.json"
 TABLES = "results.md"
+PROBE_BYTES = 2**16  # about as much as the results of a large run
 
 Row = dict[str, Any]
 
@@ -29,20 +32,66 @@ def record(progress: Iterable[list[Row]], folder: Path, settings: dict[str, Any]
     head = {"version": VERSION, "settings": settings, "environment": environment()}
     try:
         for rows in progress:
-            (partial := path.with_suffix(".part")).write_text(
-                json.dumps({**head, "runs": rows}, indent=1)
-            )
-            partial.replace(path)
-    finally:
+            _save_or_print({**head, "runs": rows}, path)
+    except BaseException:
         if rows:
-            tables = [table(rows, COLUMNS)]
-            if len({row.get("dataset") for row in rows}) > 1:
-                tables = [table(rows, {"data set": operator.itemgetter("dataset"), **COLUMNS})]
-                tables.append(side_by_side(rows))
-            text = "\n\n".join(tables)
-            (folder / TABLES).write_text(text + "\n", encoding="utf-8")
-            print(text, f"\nSaved in {path}", sep="\n")
+            with contextlib.suppress(ConfigError):  # it would hide why the run ended
+                _show_tables(rows, folder)
+        raise
+    _show_tables(rows, folder)
+    _print(f"\nSaved in {path}")
     return rows
+
+
+def _save_or_print(results: dict[str, Any], path: Path) -> None:
+    try:
+        _save(json.dumps(results, indent=1), path)
+    except ConfigError as error:
+        _print(json.dumps(results))
+        raise ConfigError(f"{error}; the results so far are on standard output") from None
+
+
+def _show_tables(rows: Sequence[Row], folder: Path) -> None:
+    text = table(rows, COLUMNS)
+    if len({row.get("dataset") for row in rows}) > 1:
+        text = table(rows, {"data set": operator.itemgetter("dataset"), **COLUMNS})
+        text += f"\n\n{side_by_side(rows)}"
+    try:
+        _save(text + "\n", folder / TABLES)
+    finally:
+        _print(text)
+
+
+def _save(text: str, path: Path) -> None:
+    """A failure leaves the file as it was."""
+    with writing(path), _partial(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+
+
+def _print(text: str) -> None:
+    with writing("standard output"):
+        print(text, flush=True)
+
+
+@contextlib.contextmanager
+def _partial(path: Path) -> Iterator[Path]:
+    partial = path.with_suffix(".part")
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(destination: str | Path) -> Iterator[None]:
+    """Turns a failure to write into one line with its cause."""
+    try:
+        yield
+    except BrokenPipeError:  # the reader has seen enough
+        raise
+    except OSError as error:
+        raise ConfigError(f"cannot write to {destination}: {error.strerror or error}") from None
 
 
 def is_simulated(folder: Path) -> bool:
@@ -54,10 +103,12 @@ def is_simulated(folder: Path) -> bool:
 
 
 def prepare_folder(name: str) -> Path:
-    """Earlier results in it move to a numbered subfolder."""
-    folder = Path(name).resolve()
-    try:
+    """Check that it takes results, and move the earlier ones to a numbered subfolder."""
+    folder = Path(name).absolute()
+    with writing(name):
         folder.mkdir(parents=True, exist_ok=True)
+        with _partial(folder / RESULTS) as probe:
+            probe.write_bytes(bytes(PROBE_BYTES))
         patterns = (
             RESULTS,
             TABLES,
@@ -73,9 +124,7 @@ def prepare_folder(name: str) -> Path:
             for path in earlier:
                 path.rename(archive / path.name)
             print(f"Moved the earlier results to {archive}", file=sys.stderr)
-    except OSError as error:
-        raise ConfigError(f"cannot write to {name}: {error.strerror}") from None
-    return folder
+    return folder.resolve()
 
 
 def environment() -> dict[str, Any]:
@@ -155,10 +204,14 @@ def table(rows: Sequence[Row], columns: dict[str, Callable[[Row], Any]] | None =
     for title, read in columns.items():
         values = [read(row) for row in rows]
         if any(value is not None for value in values):
-            cells = [
-                f"{v:.2f}" if isinstance(v, float) else "" if v is None else str(v) for v in values
-            ]
-            width = max(map(len, (title, *cells)))
-            for line, cell in zip(lines, (title, "-" * width, *cells), strict=True):
+            head, *cells = map(_cell, (title, *values))
+            width = max(map(len, (head, *cells)))
+            for line, cell in zip(lines, (head, "-" * width, *cells), strict=True):
                 line.append(cell.ljust(width))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "" if value is None else markdown(str(value))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minispec.bench.datasets import Messages, Row, read_rows
+from minispec.bench.text import printable
 from minispec.config import Config
 from minispec.errors import ConfigError
 from minispec.flags import Parser, from_flags
@@ -117,7 +118,7 @@ def workloads_from_flags(args: argparse.Namespace) -> dict[str, Workload]:
         workloads |= {entry: _workload(entry, args) for entry in entries}
     stems = [Path(workload.dataset).stem for workload in workloads.values()]
     return {
-        stem if stems.count(stem) == 1 else entry: workload
+        printable(stem if stems.count(stem) == 1 else entry): workload
         for stem, (entry, workload) in zip(stems, workloads.items(), strict=True)
     }
 

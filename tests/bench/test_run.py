@@ -1,6 +1,7 @@
 """`python -m minispec.bench`, with real servers on tiny models."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from minispec.bench.methods import METHODS
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
 from minispec.errors import ConfigError, MinispecError
+from tests.bench.test_text import cells_of
 from tests.heads.support import head_files, save_head
 from tests.support.servers import Server, eventually
 
@@ -313,6 +315,20 @@ def test_an_interrupted_run_keeps_its_rows_and_stops_its_servers(target, tmp_pat
     [row] = json.loads((tmp_path / "results.json").read_text())["runs"]
     assert row["synthetic_acceptance"] == 0.5
     assert row["accepted_length"] == pytest.approx(1.875, abs=0.4)
+
+
+def test_any_file_name_reaches_the_tables_plots_and_traces(tmp_path):
+    names = ["a|b", "price_$5_$10", "two\nlines", os.fsdecode(b"latin\xe9")]
+    for name in names:
+        (tmp_path / f"{name}.txt").write_text("Hello")
+    flags = ["--model", SIMULATED, "--target-ms=1", "--methods=ngram", "--num-prompts=1"]
+    flags += [f"--dataset={tmp_path / name}.txt" for name in names]
+    finished("run", *flags, "--max-tokens=8", "--output", tmp_path)
+    shown = ["a|b", "price_$5_$10", "two\\nlines", "latin\\udce9"]
+    first, _ = (tmp_path / "results.md").read_text().split("\n\n")
+    assert [line[0] for line in cells_of(first)] == ["data set", *shown]
+    assert {each.dataset for each in read_trace(tmp_path / "trace-ngram.jsonl")} == {None, *shown}
+    assert (tmp_path / "throughput.png").exists()
 
 
 def test_another_server_with_poisson_arrivals(target, tmp_path):

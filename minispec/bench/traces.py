@@ -1,11 +1,18 @@
 """Reads the traces that `--trace` writes."""
 
+import logging
+import re
 from pathlib import Path
 
 import msgspec
 
 from minispec.errors import ConfigError
 from minispec.spec.target.trace import VERSION
+
+log = logging.getLogger(__name__)
+
+# How every round begins. It cannot stand in a JSON string, where quotes are escaped.
+ROUND_START = re.compile(rb'(?=\{"version":)')
 
 
 class TracedRound(msgspec.Struct):
@@ -44,14 +51,19 @@ class TracedRound(msgspec.Struct):
 
 
 def read_trace(path: str | Path) -> list[TracedRound]:
+    """All of its rounds, but those that a full disk has cut short."""
     try:
         lines = Path(path).read_bytes().split(b"\n")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    rounds = []
+    rounds, cut = [], []
     for number, line in enumerate(lines, 1):
         try:
-            rounds += [msgspec.json.decode(line, type=TracedRound)] if line.strip() else []
+            for piece in _pieces(line):
+                if piece.startswith(b"{") and not _is_json(piece):
+                    cut.append(number)
+                elif piece.strip():
+                    rounds.append(msgspec.json.decode(piece, type=TracedRound))
         except (msgspec.MsgspecError, UnicodeDecodeError) as error:
             if number < len(lines) or not rounds:  # a last line without its end is being written
                 raise ConfigError(f"{path}, line {number}: not a trace: {error}") from None
@@ -59,4 +71,19 @@ def read_trace(path: str | Path) -> list[TracedRound]:
         raise ConfigError(f"{path} holds no rounds")
     if (newest := max(each.version for each in rounds)) > VERSION:
         raise ConfigError(f"{path} has version {newest}; this release reads up to {VERSION}")
+    if cut:
+        log.warning("%s, line %d: a cut round is left out (%d in all)", path, cut[0], len(cut))
     return rounds
+
+
+def _pieces(line: bytes) -> list[bytes]:
+    """A writer may have appended its first round to a line that was cut."""
+    return [line] if _is_json(line) else ROUND_START.split(line)
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    return True

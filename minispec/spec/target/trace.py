@@ -1,7 +1,8 @@
 """Writes a trace: one JSON line a round. docs/traces.md has the fields."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
@@ -25,6 +26,8 @@ class Trace:
             self._file = open(path, "ab", buffering=0) if path else None  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"cannot write the trace: {error}") from error
+        self._line_is_cut = path is not None and _ends_within_a_line(path)
+        self._losing = False
 
     def attach(self, engine: "Engine") -> None:
         if engine.config.simulated_pass_ms:
@@ -46,13 +49,33 @@ class Trace:
             **self.labels,
             **fields,
         }
+        self._append(self._file, msgspec.json.encode(line) + b"\n")
+
+    def _append(self, file: BinaryIO, line: bytes) -> None:
+        """A full disk costs the lines that do not fit, and neither a request nor a later line."""
+        rest = b"\n" + line if self._line_is_cut else line
         try:
-            self._file.write(msgspec.json.encode(line) + b"\n")
-        except OSError as error:  # a full disk must not fail the requests
-            log.warning("the trace stops here: %s", error)
-            self.close()
+            while rest:
+                count = file.write(rest)
+                self._line_is_cut = not rest[:count].endswith(b"\n")
+                rest = rest[count:]
+        except OSError as error:
+            if not self._losing:
+                log.warning("the trace loses rounds until it can be written again: %s", error)
+        self._losing = bool(rest)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
             self._file = None
+
+
+def _ends_within_a_line(path: str) -> bool:
+    if not (os.path.isfile(path) and os.path.getsize(path)):  # new, or a pipe
+        return False
+    try:
+        with open(path, "rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read(1) != b"\n"
+    except OSError:  # it is only writable, and a blank line does no harm
+        return True

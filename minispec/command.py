@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 from minispec import vllm
 from minispec.config import Config, SpeculativeConfig
 from minispec.errors import ConfigError
-from minispec.flags import NEWEST, Parser, flags_of, naming_flags
+from minispec.flags import Parser, flags_of, naming_flags, respell
 from minispec.options import kinds
-from minispec.settings_file import Entry, read_entries
+from minispec.settings_file import read_entries
 
 log = logging.getLogger(__name__)
 
@@ -45,28 +45,28 @@ class ServerParser(Parser):
             description=description,
             epilog="Flags may have underscores for dashes. docs/vllm.md covers vLLM's other flags.",
         )
-        self.add_argument("MODEL", nargs="?", help="the same as --model")
-        self._add_new("--version", action="version", version=version())
-        self._add_new(
-            "--config",
-            action="append",
-            metavar="FILE",
-            help="YAML with flags as keys, like `port: 8000`",
-        )
-        self._add_new("--log-level", type=str.lower, choices=LOG_LEVELS, help="(default: info)")
-        self._add_new("--remark", action="append", help=argparse.SUPPRESS)  # a line for the log
+        self.flags: dict[str, argparse.Action] = {}
         self._place = ""  # in the file, while one of its entries is read
+        self.add_argument("MODEL", nargs="?", help="the same as --model")
+        self.add_argument("--version", action="version", version=version())
+        self._add("--config", action="append", metavar="FILE", help="YAML with flags as keys")
+        self._add("--log-level", type=str.lower, choices=LOG_LEVELS, help="(default: info)")
+        self.add_argument("--remark", action="append", help=argparse.SUPPRESS)  # for the log
 
-    def add_config(self, cls: type[Config], without: Sequence[str] = (), **defaults: Any) -> None:
-        super().add_config(cls, without, **{"model": None, **defaults})  # `read` asks for it
+    def add_config(
+        self, cls: type[Config], without: Sequence[str] = (), **defaults: Any
+    ) -> list[argparse.Action]:
+        actions = super().add_config(cls, without, **{"model": None, **defaults})  # `read` asks
+        self.flags |= {flag: action for action in actions for flag in action.option_strings}
         if cls is SpeculativeConfig:
-            self._add_new(
+            self._add(
                 SPECULATIVE,
                 action="append",
                 type=_json_object,
                 metavar="JSON",
                 help="the settings for drafts as one object, with vLLM's keys or the Python ones",
             )
+        return actions
 
     def read(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
         """Parse, and set the log's level. `speculative_config` is a dict of every setting given."""
@@ -89,37 +89,35 @@ class ServerParser(Parser):
     def error(self, message: str) -> NoReturn:
         super().error(self._place + message)
 
-    def _add_new(self, flag: str, **options: Any) -> None:
-        self.add_argument(flag, **options)
-        self.ages[flag] = NEWEST
+    def _add(self, flag: str, **options: Any) -> None:
+        self.flags[flag] = self.add_argument(flag, **options)
 
     def _from_file(self, path: str) -> list[dict[str, Any]]:
         sources = []
         for entry in read_entries(path):
             self._place = f"{entry.place}: "
-            sources.append(self._given(self._as_words(entry)))
+            sources.append(self._from_entry(respell(entry.flag), entry.value))
             if "config" in sources[-1]:
                 self.error("a config file cannot name another")
         self._place = ""
         return sources
 
-    def _as_words(self, entry: Entry) -> list[str]:
-        _, flag, value = entry
-        action, needless = self._option_string_actions.get(flag), _needless(flag)
-        if isinstance(value, list):
-            if action and action.nargs == "+":
-                return [flag, *value] if value else []
-            if isinstance(action, argparse._AppendAction):
-                return [f"{flag}={each}" for each in value]
-            if action:
+    def _from_entry(self, flag: str, value: str | list[str]) -> dict[str, Any]:
+        """A single value means what it would after its flag."""
+        action, needless = self.flags.get(flag), _needless(flag)
+        if isinstance(value, list) and action:
+            if not (action.nargs == "+" or action.default == []):
                 self.error(f"{flag[2:]} takes one value, not a list")
-            return [f"{flag}={json.dumps(value)}"]
+            if action.nargs and not value:
+                self.error(f"{flag[2:]} has no value")
+            return {action.dest: value}
+        text = value if isinstance(value, str) else json.dumps(value)
         if not ((action and action.nargs == 0) or (needless and needless.switch)):
-            return [f"{flag}={value}"]
-        if value.lower() not in SWITCH_VALUES:
+            return self._given([f"{flag}={text}"])
+        if text.lower() not in SWITCH_VALUES:
             self.error(f"{flag[2:]} must be true or false, not {value!r}")
         opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
-        return [flag if SWITCH_VALUES[value.lower()] else opposite]
+        return self._given([flag if SWITCH_VALUES[text.lower()] else opposite])
 
     def _given(self, words: Sequence[str]) -> dict[str, Any]:
         """The options that the words set, without defaults."""
@@ -140,7 +138,7 @@ class ServerParser(Parser):
         ours, rest = [], iter(words)
         for word in rest:
             word = re.sub(r"^-O=?(?=\d$)", "--optimization-level=", word)
-            flag, equals, value = self.respell(word).partition("=")
+            flag, equals, value = respell(word).partition("=")
             flag, dot, key = flag.partition(".")
             needless = _needless(flag)
             if needless and needless.switch and not equals:
@@ -160,7 +158,7 @@ class ServerParser(Parser):
         if not flags:
             raise ConfigError(f"{unknown[0]!r} follows no flag that takes it")
         vllm.refuse_if_lacking(flags[0].lstrip("-").replace("-", "_"), flags[0])
-        near = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.8)
+        near = difflib.get_close_matches(flags[0], self.flags, n=1, cutoff=0.8)
         hint = f"did you mean {near[0]}?" if near else "if it is vLLM's, leave it out"
         raise ConfigError(f"{self.prog} has no flag {flags[0]}; {hint}")
 
@@ -171,13 +169,15 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig:
 
 
 def _take_key_from_environment(args: argparse.Namespace) -> None:
-    if any(getattr(args, "api-key") or ()):
+    """An empty variable is usually a secret that failed to arrive, so it opens no door."""
+    keys = {name: os.environ[name].strip() for name in KEY_VARIABLES if name in os.environ}
+    if getattr(args, "api-key") is not None or not keys:
         return
-    for variable in KEY_VARIABLES:
-        if key := os.environ.get(variable, "").strip():
-            setattr(args, "api-key", key)
-            log.info("requests need the API key in %s", variable)
-            return
+    variable = next(filter(keys.get, keys), None)
+    if variable is None:
+        raise ConfigError(f"{next(iter(keys))} is empty; to serve without a key, unset it")
+    setattr(args, "api-key", [keys[variable]])
+    log.info("requests need the API key in %s", variable)
 
 
 def _needless(flag: str) -> vllm.Needless | None:

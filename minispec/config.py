@@ -64,7 +64,6 @@ def _origins(text: str) -> list[str]:
 @dataclass(frozen=True)
 class Config:
     _needless: ClassVar[Mapping[str, vllm.Needless]] = {}
-    _released_up_to: ClassVar[Sequence[str]] = ()  # each release's last field; new ones go last
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -78,19 +77,12 @@ class Config:
         check_names(options, cls, ConfigError)
         return cls(**options)
 
-    @classmethod
-    def releases_before(cls, name: str) -> int:
-        """How many releases lacked this field."""
-        names = [field.name for field in fields(cls)]
-        return sum(names.index(last) < names.index(name) for last in cls._released_up_to)
-
 
 @dataclass(frozen=True)
 class EngineConfig(Config):
     """The model and its engine."""
 
     _needless = vllm.NEEDLESS
-    _released_up_to = ("cluster_secret_file", "drafts_only")
 
     model: str = option(help="a Hugging Face hub name, or a folder")
     device: str = option("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one")
@@ -178,7 +170,6 @@ class SpeculativeConfig(Config):
     """Where the target gets its drafts."""
 
     _needless = vllm.NEEDLESS_SPECULATIVE
-    _released_up_to = ("max_branches", "max_branches")
 
     method: str | None = option(
         None,
@@ -351,14 +342,10 @@ class SpeculativeConfig(Config):
             **{name: getattr(self, name) or getattr(target, name) for name in inherited},
         )
 
-    drafting, drafter = drafter_config, engine_config  # their released names
-
 
 @dataclass(frozen=True)
 class DrafterConfig(Config):
     """Whom the drafter drafts for."""
-
-    _released_up_to = ("session_idle_s", "session_idle_s")
 
     target: Sequence[str] = option(
         (), "a target's --draft-listen address; may be repeated", metavar="ADDR"
@@ -406,8 +393,6 @@ class DrafterConfig(Config):
 class ServerConfig(Config):
     """The HTTP server."""
 
-    _released_up_to = ("log_interval_s", "log_interval_s")
-
     host: str = option("127.0.0.1", "address to serve at")
     port: int = option(8000, "port to serve at; 0 takes a free one", ge=0, le=65535)
     served_model_name: str | Sequence[str] | None = option(
@@ -444,6 +429,7 @@ class ServerConfig(Config):
         super().__post_init__()
         origins = [each for text in _strings(self.allowed_origins) for each in _origins(text)]
         object.__setattr__(self, "allowed_origins", tuple(origins))
+        object.__setattr__(self, "served_model_name", _strings(self.served_model_name) or None)
         if self.api_key is not None:
             keys = [self.api_key] if isinstance(self.api_key, str) else self.api_key or [""]
             object.__setattr__(self, "api_key", tuple(dict.fromkeys(map(_api_key, keys))))

@@ -18,67 +18,50 @@ from minispec.vllm import RENAMED
 
 C = TypeVar("C", bound=Config)
 
-NEWEST = sys.maxsize  # as a flag's age
 SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.ages: dict[str, int] = {}  # by flag: how many releases came before it
+        super().__init__(*args, **options | {"allow_abbrev": False})
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
-    def add_config(self, cls: type[Config], without: Sequence[str] = (), **defaults: Any) -> None:
-        group = self.add_argument_group((cls.__doc__ or "").rstrip("."))
+    def add_config(
+        self, cls: type[Config], without: Sequence[str] = (), **defaults: Any
+    ) -> list[argparse.Action]:
+        group, actions = self.add_argument_group((cls.__doc__ or "").rstrip(".")), []
         for field, flag in flags_of(cls):
             if field.name in without:
                 continue
             options = _argument_options(field, defaults.get(field.name, field.default))
-            group.add_argument(f"--{flag}", dest=flag, **options)
-            self.ages[f"--{flag}"] = self.ages[f"--no-{flag}"] = cls.releases_before(field.name)
-            if options.get("action") == "store_true":  # to undo a config file's `true`
-                hidden: dict[str, Any] = {"default": False, "help": argparse.SUPPRESS}
-                group.add_argument(f"--no-{flag}", dest=flag, action="store_false", **hidden)
-                self.ages[f"--no-{flag}"] = NEWEST
+            actions.append(group.add_argument(f"--{flag}", dest=flag, **options))
+        return actions
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = sys.argv[1:] if args is None else args
-        return super().parse_known_args(list(map(self.respell, words)), namespace)
-
-    def respell(self, word: str) -> str:
-        """A flag with dashes, under our name for it. Other words stay as they are."""
-        if not (match := re.fullmatch(r"(--?[a-z][\w-]*)([=.].*)?", word, re.DOTALL)):
-            return word
-        flag, rest = match[1].replace("_", "-"), match[2] or ""
-        flag = RENAMED.get(flag, flag)
-        # A new flag must not make an abbreviation ambiguous that scripts already use.
-        known = self._option_string_actions
-        ages = {each: self.ages.get(each, 0) for each in known if each.startswith(flag)}
-        oldest = [each for each, age in ages.items() if age == min(ages.values())]
-        if flag not in known and len(ages) > 1 and len(oldest) == 1:
-            [flag] = oldest
-        return flag + rest
+        return super().parse_known_args(list(map(respell, words)), namespace)
 
 
-class _Several(argparse.Action):
-    """`--flag a b` gives a list. As with any other flag, the last one given counts."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
+def respell(word: str) -> str:
+    """A flag with dashes, under our name for it. Other words stay as they are."""
+    if not (match := re.fullmatch(r"(--?[a-z][\w-]*)([=.].*)?", word, re.DOTALL)):
+        return word
+    flag = match[1].replace("_", "-")
+    return RENAMED.get(flag, flag) + (match[2] or "")
 
 
 def _argument_options(field: dataclasses.Field[Any], default: Any) -> dict[str, Any]:
     kind, rules = kinds(field)[0], field.metadata
     options: dict[str, Any] = {"default": default, "help": rules["help"]}
     if kind is bool:
-        return options | {"action": argparse.BooleanOptionalAction if default else "store_true"}
+        return options | {"action": argparse.BooleanOptionalAction}
     metavar = rules.get("metavar", field.name.rpartition("_")[2].upper())
     if kind == Sequence[str]:
         return options | {"action": "append", "default": [], "metavar": metavar}
     if Sequence[str] in kinds(field):
-        return options | {"action": _Several, "nargs": "+", "metavar": metavar}
+        return options | {"nargs": "+", "metavar": metavar}
     if "choices" in rules:
         aliases = rules.get("aliases", {})
         options.update(choices=rules["choices"], type=lambda text: aliases.get(text, text))
@@ -132,7 +115,7 @@ def to_flags(config: Config) -> list[str]:
             flags.append(f"--{flag}" if value else f"--no-{flag}")
         elif not isinstance(value, list | tuple):
             flags.append(f"--{flag}={value}")
-        elif kinds(field)[0] == Sequence[str]:
+        elif kinds(field)[0] == Sequence[str] or len(value) == 1:
             flags += [f"--{flag}={each}" for each in value]
         elif value:
             flags += [f"--{flag}", *value]

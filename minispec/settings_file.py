@@ -8,6 +8,9 @@ import yaml
 
 from minispec.errors import ConfigError
 
+NULL = "tag:yaml.org,2002:null"
+MAX_DEPTH = 3  # of mappings; vLLM's deepest setting has two
+
 
 class Entry(NamedTuple):
     place: str  # for messages
@@ -32,10 +35,15 @@ def _entries(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], prefix: str) -
             raise ConfigError(f"{place}: {key.value} is given twice")
         seen.add(flag)
         if isinstance(value, yaml.MappingNode):
+            if flag.count(".") > MAX_DEPTH:
+                raise ConfigError(f"{place}: it is nested too deeply, or refers to itself")
             yield from _entries(path, value.value, f"{flag}.")
         elif isinstance(value, yaml.SequenceNode):
+            for number, item in enumerate(value.value, 1):
+                if item.tag == NULL:
+                    raise ConfigError(f"{place}: item {number} of {key.value} is null")
             yield Entry(place, flag, [_text(each, place) for each in value.value])
-        elif not value.tag.endswith(":null"):
+        elif value.tag != NULL:
             yield Entry(place, flag, value.value)
         elif not value.value:
             raise ConfigError(f"{place}: {key.value} has no value")
@@ -50,6 +58,8 @@ def _read_mapping(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         mark = error.problem_mark
         raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: {cause}") from error
+    except RecursionError as error:
+        raise ConfigError(f"{path} is nested too deeply") from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(
             f"{path} is no text at position {error.position} ({error.reason}); save it as UTF-8"

@@ -1,4 +1,4 @@
-"""The servers' command lines: vLLM's spellings, config files, and what the release took."""
+"""The servers' command lines: vLLM's spellings, API keys and config files."""
 
 import logging
 import os
@@ -104,8 +104,8 @@ def test_a_vllm_command_line_means_the_same_here(caplog):
         ("m -tp=2 -q int8", "m --tensor-parallel-size 2 --quantization int8"),
         ("m --max-model-len 8k", "m --max-model-len 8000"),
         ("m --max-model-len 1M", "m --max-model-len 1048576"),
-        ("m --max-model-len auto", "m"),
-        ("m --max-model-len -1", "m"),
+        ("m --max-model-len auto", "m --clip-model-len"),
+        ("m --max-model-len -1", "m --clip-model-len"),
         ("m --dtype float", "m --dtype float32"),
         ("m --spec-model d --spec-tokens 2", "m --draft-model d --num-speculative-tokens 2"),
         ("""m -sc '{"model": "[ngram]"}'""", "m --spec-method ngram"),
@@ -138,7 +138,7 @@ def test_two_spellings(one, other):
         ("m --max-model-len 0.0001k", "no whole number"),
         ("m --max-model-len 0", "--max-model-len must be at least 2"),
         ("m --max-modle-len 8", "did you mean --max-model-len?"),
-        ("m --max 8", "ambiguous option"),
+        ("m --max-model 8", "did you mean --max-model-len?"),
         ("m --enable-sleep-mode", "has no flag --enable-sleep-mode; if it is vLLM's, leave it out"),
         ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported: the KV cache has"),
         ("m --kv-cache-dtype --port 1", "--kv-cache-dtype needs a value"),
@@ -165,16 +165,16 @@ def test_a_mistake_is_named_with_the_way_out(refusal, line, cause):
 
 
 def test_no_rule_for_vllm_hides_a_flag_of_ours():
-    ours = {flag for role in ROLES for flag in parser_for(role)._option_string_actions}
+    ours = {flag for role in ROLES for flag in parser_for(role).flags}
     theirs = {f"--{name}".replace("_", "-") for name in vllm.NEEDLESS}
-    assert not [flag for flag in ours if flag.startswith((*theirs, *vllm.RENAMED))]
+    assert not ours & {*theirs, *vllm.RENAMED}
     assert set(vllm.RENAMED.values()) <= ours | theirs
 
 
 def test_python_takes_vllms_keywords_too():
     given = {"trust_remote_code": True, "swap_space": 4, "num_gpu_blocks_override": 9}
     config = EngineConfig.from_dict({"model": "m", "dtype": "half", "max_model_len": -1, **given})
-    assert config == EngineConfig("m", dtype="float16", num_kv_blocks=9)
+    assert config == EngineConfig("m", dtype="float16", num_kv_blocks=9, clip_model_len=True)
     with pytest.raises(ConfigError, match="kv_cache_dtype='fp8' is not supported"):
         EngineConfig.from_dict({"model": "m", "kv_cache_dtype": "fp8"})
     with pytest.raises(ConfigError, match="enable_lora is not supported: merge"):
@@ -214,7 +214,8 @@ def test_a_config_survives_its_flags(config):
         ({}, "", ()),
         ({"VLLM_API_KEY": "v\n"}, "", ("v",)),
         ({"VLLM_API_KEY": "v", "MINISPEC_API_KEY": "m"}, "", ("m",)),
-        ({"VLLM_API_KEY": "v", "MINISPEC_API_KEY": ""}, "--api-key ''", ("v",)),
+        ({"VLLM_API_KEY": "v", "MINISPEC_API_KEY": ""}, "", ("v",)),
+        ({"VLLM_API_KEY": ""}, "--api-key ' f ' f", ("f",)),
         ({"VLLM_API_KEY": "v"}, "--api-key f", ("f",)),
     ],
 )
@@ -223,6 +224,44 @@ def test_where_the_api_key_comes_from(monkeypatch, role, environment, flags, key
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
     assert read(f"m {flags}", role)[2].api_keys == keys
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags", "cause"),
+    [
+        ({}, "--api-key ''", "--api-key must not be empty"),
+        ({}, "--api-key sesame ' '", "--api-key must not be empty"),
+        ({"VLLM_API_KEY": "v"}, "--api-key=", "--api-key must not be empty"),
+        ({"VLLM_API_KEY": ""}, "", "VLLM_API_KEY is empty"),
+        ({"MINISPEC_API_KEY": "\n"}, "", "MINISPEC_API_KEY is empty"),
+        ({"VLLM_API_KEY": "sesame\nsecond"}, "", "--api-key must be one line"),
+    ],
+)
+@pytest.mark.parametrize("role", ROLES)
+def test_an_empty_key_stops_the_server(monkeypatch, refusal, role, environment, flags, cause):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    message = refusal(f"m {flags}", role)
+    assert cause in message and "sesame" not in message
+
+
+@pytest.mark.parametrize(
+    ("saved", "keys"),
+    [
+        ("api-key: |\n  sesame\n", ("sesame",)),
+        ("api-key:\n- >\n  sesame\n- 'null'\n", ("sesame", "null")),
+        ("api-key: [sesame, --no-enforce-eager]\n", ("sesame", "--no-enforce-eager")),
+    ],
+)
+def test_a_files_keys_are_what_a_client_sends(tmp_path, saved, keys):
+    (file := tmp_path / "serve.yaml").write_text(saved)
+    assert read(f"m --config {file}")[2].api_keys == keys
+
+
+def test_a_file_can_turn_prompt_token_details_off(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("enable-prompt-tokens-details: false\n")
+    assert read("m --enable-prompt-tokens-details")[2].enable_prompt_tokens_details
+    assert not read(f"m --config {file}")[2].enable_prompt_tokens_details
 
 
 SETTINGS = """\
@@ -262,7 +301,7 @@ def test_flags_beat_the_file(tmp_path):
     engine, drafts, server = read(f"typed {flags} --max-model-len auto --config {file}")
     assert (engine.model, engine.enforce_eager, engine.max_model_len) == ("typed", False, None)
     assert (drafts.num_drafts, drafts.prompt_lookup_max) == (7, 5)
-    assert (server.allowed_origins, server.api_key) == (("http://b",), "0123")
+    assert (server.allowed_origins, server.api_keys) == (("http://b",), ("0123",))
 
 
 def test_a_second_file_adds_to_the_first(tmp_path):
@@ -283,6 +322,12 @@ def test_a_drafters_file_lists_its_targets(tmp_path):
         (b"\nport: many\n", "line 2: argument --port: invalid int value"),
         (b"max_num_seqs: 1\nmax-num-seqs: 2\n", "line 2: max-num-seqs is given twice"),
         (b"api-key:\n", "line 1: api-key has no value"),
+        (b"api-key: []\n", "line 1: api-key has no value"),
+        (b"api-key: [hunter2, null]\n", "line 1: item 2 of api-key is null"),
+        (b"api-key:\n-\n- hunter2\n", "line 1: item 1 of api-key is null"),
+        (b"speculative-config: &a\n  model: *a\n", "line 2: it is nested too deeply, or refers"),
+        (b"api-key: &a [*a]\n", "line 1: it is nested too deeply"),
+        (b"api-key: " + b"[" * 5000, "nested too deeply"),
         (b"enforce-eager: maybe\n", "line 1: enforce-eager must be true or false"),
         (b"enable-lora: true\n", "line 1: --enable-lora is not supported"),
         (b"speculative-config:\n\tmodel: d\n", "line 2: while scanning for the next token"),
@@ -292,7 +337,7 @@ def test_a_drafters_file_lists_its_targets(tmp_path):
         (b"host: [a, b]\n", "line 1: host takes one value"),
         ("served-model-name: modèle\n".encode("cp1252"), "save it as UTF-8"),
     ],
-    ids=lambda value: value[:24] if isinstance(value, str) else "",
+    ids=lambda value: value[:32] if isinstance(value, str) else "",
 )
 def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path, refusal, saved, cause):
     (file := tmp_path / "serve.yaml").write_bytes(saved)
@@ -303,41 +348,6 @@ def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path, refusal, saved, 
 def test_the_log_level(caplog):
     read("m --trust-remote-code --log-level WARNING")
     assert not caplog.messages and logging.getLogger("minispec").level == logging.WARNING
-
-
-ENGINE = """help model device threads dtype quantization load-format max-model-len max-num-seqs
-max-num-batched-tokens block-size num-kv-blocks gpu-memory-utilization clip-model-len enforce-eager
-enable-prefix-caching no-enable-prefix-caching tensor-parallel-size cluster-secret-file host port
-served-model-name api-key reasoning-parser max-queued-requests drain-timeout-s log-interval-s"""
-RELEASED = {
-    "serve": f"""{ENGINE} spec-method draft-listen allow-insecure-draft-link draft-model trace
-    draft-quantization spec-policy num-speculative-tokens draft-timeout-ms breaker-failures
-    breaker-cooldown draft-device draft-threads draft-dtype draft-gpu-memory-utilization""",
-    "draft": f"""{ENGINE} target fairness-interval max-branches context-keep-ratio
-    synthetic-acceptance session-idle-s""",
-}
-
-
-@pytest.mark.parametrize("later", ["", "seed simulated-pass-ms attention-backend"])
-@pytest.mark.parametrize("role", ROLES)
-def test_every_abbreviation_of_a_release_still_means_its_flag(role, later):
-    released = [f"--{name}" for name in f"{RELEASED[role]} {later}".split()]
-    parser, checked = parser_for(role), 0
-    for flag in released:
-        for short in (flag[:length] for length in range(3, len(flag))):
-            if sum(other.startswith(short) for other in released) == 1:
-                [word] = map(parser.respell, parser._in_our_words([short]))
-                matches = [each for each in parser._option_string_actions if each.startswith(word)]
-                assert flag == word or matches == [flag], short
-                checked += 1
-    assert checked > 300
-
-
-def test_an_abbreviation_that_new_flags_also_fit():
-    assert read("m --se x --re qwen3 --log 3 --draft-l=ipc://x --al") == read(
-        "m --served-model-name x --reasoning-parser qwen3 --log-interval-s 3 "
-        "--draft-listen ipc://x --allow-insecure-draft-link"
-    )
 
 
 def test_a_drafters_name(refusal):

@@ -60,6 +60,8 @@ class Engine:
         self.runner = runner = make_runner(config, files, proposers=proposers)
         self.vocab_size = runner.arch.vocab_size
         self.max_model_len = runner.max_model_len
+        if config.clip_model_len:
+            self.max_model_len = min(self.max_model_len, runner.num_blocks * runner.block_size)
         self.pool = BlockPool(
             runner.num_blocks,
             runner.block_size,

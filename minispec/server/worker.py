@@ -37,7 +37,8 @@ class Worker:
         self.service = service
         self.model = engine.config.model
         self.tokenizer = engine.tokenizer
-        self.max_model_len = engine.max_model_len
+        pool_tokens = engine.pool.num_blocks * engine.pool.block_size
+        self.max_model_len = min(engine.max_model_len, pool_tokens)  # clients size prompts by it
         self.vocab_size = engine.vocab_size
         self.sampling_defaults: Mapping[str, Any] = engine.defaults.sampling
         self.monitor = Monitor(engine, lambda: (service or engine.proposer).status())

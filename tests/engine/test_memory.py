@@ -1,24 +1,32 @@
 """The KV pools of the paper's models, built on the meta device against a mocked card."""
 
 import dataclasses
+import re
+import shlex
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from fastapi.testclient import TestClient
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minispec import LLM, ConfigError
+from minispec import LLM, ConfigError, SamplingParams
 from minispec.assemble import share_gpu
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.command import ServerParser
+from minispec.config import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware, memory
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner import Runner
+from minispec.flags import from_flags
+from minispec.server.http.routes import create_app
+from minispec.server.worker import Worker
 
 META = torch.device("meta")
 CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
-CARDS = {80: 81_079 * 2**20, 141: 143_155 * 2**20}  # about what an H100 and an H200 offer
+README = Path(__file__).parents[2] / "README.md"
+CARDS = {24: 24_217 * 2**20, 80: 81_079 * 2**20, 141: 143_155 * 2**20}  # RTX 4090, H100, H200
 CONTEXT = 6 * 10**8  # what the driver takes for a process
 QWEN = ("Qwen3-32B", "Qwen3-0.6B")
 R1 = ("R1-Distill-Qwen-32B", "R1-Distill-Qwen-1.5B")
@@ -188,3 +196,47 @@ def test_a_drafter_with_too_small_a_share_names_its_own_flag(monkeypatch):
         with pytest.raises(ConfigError, match="raise --draft-gpu-memory-utilization"):
             Runner(drafter, ModelFiles(drafter.model))
         Runner(dataclasses.replace(drafter, gpu_memory_utilization=0.03), ModelFiles(drafter.model))
+
+
+def readme_servers():
+    """The engines' settings in the README's two commands."""
+    engines = []
+    for role, cls in (("serve", SpeculativeConfig), ("draft", DrafterConfig)):
+        [line] = re.findall(rf"^minispec {role} (.*)", README.read_text().replace("\\\n", ""), re.M)
+        parser = ServerParser(role, "")
+        for each in (EngineConfig, cls, ServerConfig):
+            parser.add_config(each)
+        args = parser.read([*shlex.split(line), "--load-format=dummy"])
+        engines.append(from_flags(EngineConfig, args))
+    return engines
+
+
+@pytest.mark.parametrize("gigabytes", [24, 80])
+def test_the_readmes_servers_share_one_gpu_in_either_order(monkeypatch, gigabytes):
+    tokens = []
+    for order in (readme_servers(), readme_servers()[::-1]):
+        others, pool = 0, {}
+        for config in order:
+            with Card(monkeypatch, gigabytes, others) as card:
+                runner = Runner(config, ModelFiles.of(config))
+                largest_steps(runner, 4, runner.max_picks + 256)
+            others += CONTEXT + card.peak
+            pool[config.model] = runner.num_blocks * runner.block_size
+        assert min(pool.values()) > 4 * runner.max_model_len
+        tokens.append(pool)
+    assert tokens[0] == tokens[1]
+
+
+def test_auto_is_the_length_that_the_pool_holds(target):
+    with LLM(target, max_model_len=-1, num_kv_blocks=20, block_size=16) as llm:
+        assert llm.engine.max_model_len == 320
+        params = SamplingParams(max_tokens=1000, ignore_eos=True)
+        [result] = llm.generate([5] * 310, params, use_tqdm=False)
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (10, "length")
+
+
+@pytest.mark.parametrize("length", [None, -1, 400])
+def test_a_server_states_no_length_that_its_pool_cannot_hold(target, length):
+    with LLM(target, max_model_len=length, num_kv_blocks=20, block_size=16) as llm:
+        client = TestClient(create_app(Worker(llm.engine, ServerConfig()), ServerConfig()))
+        assert client.get("/v1/models").json()["data"][0]["max_model_len"] == 320

@@ -1,7 +1,7 @@
-"""Drafts copied from a request's own context, while its end repeats a long earlier passage."""
+"""Drafts copied from a request's own context, while its end repeats an earlier passage."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from minispec.drafts import Draft
@@ -15,7 +15,7 @@ FADE = 0.995  # for each token judged
 
 
 class Match(NamedTuple):
-    length: int  # how many of the newest tokens occurred before, up to the longest of `PRIORS`
+    length: int  # how many of the newest tokens occurred before, up to the longest sought
     tokens: Sequence[int]  # what followed them then
 
 
@@ -25,14 +25,16 @@ NO_MATCH = Match(0, ())
 class Context:
     """A request's newest tokens, kept ready for searching."""
 
-    def __init__(self) -> None:
+    def __init__(self, lengths: Iterable[int] = PRIORS, window: int = WINDOW) -> None:
+        self._lengths = sorted(lengths)
+        self._window = window
         self._text = ""
         self._read = 0
 
     def match(self, tokens: Sequence[int], count: int) -> Match:
-        new = tokens[max(self._read, len(tokens) - WINDOW) :]
-        self._text, self._read = (self._text + as_text(new))[-WINDOW:], len(tokens)
-        return longest_match(self._text, sorted(PRIORS), count)
+        new = tokens[max(self._read, len(tokens) - self._window) :]
+        self._text, self._read = (self._text + as_text(new))[-self._window :], len(tokens)
+        return longest_match(self._text, self._lengths, count)
 
 
 def as_text(tokens: Sequence[int]) -> str:
@@ -45,11 +47,12 @@ def longest_match(text: str, lengths: Sequence[int], count: int) -> Match:
 
     Its tokens are the `count` that followed it the last time.
     """
-    found = NO_MATCH
+    found, end = NO_MATCH, len(text) - 1
     for length in lengths:
-        if (start := text.rfind(text[-length:], 0, -1)) < 0:
+        if (start := text.rfind(text[-length:], 0, end)) < 0:
             break
-        following = text[start + length : start + length + count]
+        end = start + length  # a longer match ends no later, so the text is scanned only once
+        following = text[end : end + count]
         found = Match(length, list(map(ord, following * count))[:count])  # it may be a loop
     return found
 

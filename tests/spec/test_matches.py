@@ -1,16 +1,22 @@
-"""`auto` copies long matches from the context, and reads a prompt only if the answer repays it."""
+"""`ngram` and `auto` copy from the context. `auto` reads a prompt only if the answer repays it."""
+
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minispec import LLM, Draft
+from minispec import LLM, Draft, SamplingParams
 from minispec.bench.simulate import System, simulate
+from minispec.config import SpeculativeConfig
 from minispec.curves import curve
+from minispec.engine.request import Request
+from minispec.server.http import costs
 from minispec.spec.auto import Auto
 from minispec.spec.calibration import Calibration
-from minispec.spec.matches import PRIORS, Context, Match, MatchRecord
+from minispec.spec.matches import PRIORS, WINDOW, Context, Match, MatchRecord
 from minispec.spec.target.guesses import Guesses
+from minispec.spec.target.ngram import NgramProposer
 from minispec.spec.target.paths import Chooser
 from tests.spec.test_auto import STEPPED, models  # noqa: F401
 from tests.support.engines import generate, greedy, random_prompts
@@ -32,6 +38,63 @@ def test_a_match_is_the_latest_of_the_longest(pieces):
         length, end = max(found, default=(0, len(tokens)))
         match = context.match(tokens, 5)
         assert (match.length, list(match.tokens)) == (length, (tokens[end:] * 5)[:5])
+
+
+def looked_up(proposer, request):
+    proposer.propose([request])
+    return request.drafts
+
+
+def ngram(**settings):
+    return NgramProposer(SpeculativeConfig(method="ngram", num_speculative_tokens=3, **settings))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4], []),
+        ([1], []),
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
+        ([1, 2, 3, 7, 7, 7, 2, 3, 8, 8, 8, 1, 2, 3], [7, 7, 7]),
+        ([1, 2, 5, 1, 2, 6, 6, 6, 1, 2], [6, 6, 6]),
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([1, 2, 3, 4, 5, *[0] * WINDOW, 1, 2], [3, 4, 5]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_prompt_lookup_takes_the_longest_then_latest_match(tokens, expected):
+    assert looked_up(ngram(), Request(tokens, 2 * WINDOW, None, None)) == expected
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 151_935]), max_size=40), st.integers(1, 4), st.integers(0, 4)
+)
+def test_prompt_lookup_keeps_to_its_lengths_as_a_sequence_grows(tokens, shortest, more):
+    proposer = ngram(prompt_lookup_min=shortest, prompt_lookup_max=shortest + more)
+    request = Request([], 40, None, None)
+    for token in tokens:
+        request.tokens.append(token)
+        seen = request.tokens
+        found = [
+            (length, end)
+            for length in range(shortest, shortest + more + 1)
+            for end in range(length, len(seen))
+            if seen[end - length : end] == seen[-length:]
+        ]
+        _, end = max(found, default=(0, len(seen)))
+        assert looked_up(proposer, request) == (seen[end:] * 3)[:3]
+
+
+def test_prompt_lookup_stays_within_what_a_request_claims():
+    prompt, proposer = list(range(100_000, 100_000 + 2**15)), ngram()
+    tracemalloc.start()
+    try:
+        proposer.propose([Request(list(prompt), 2**16, None, None) for _ in range(4)])
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    alone, with_four_more = (costs.prompt(prompt, SamplingParams(n=n)) for n in (1, 5))
+    assert held < with_four_more - alone
 
 
 def test_a_match_counts_by_its_record_against_the_drafter():

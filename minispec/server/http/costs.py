@@ -21,7 +21,7 @@ LEXER_TOKEN = 2000
 
 PROMPT_TOKEN = 40
 SEQUENCE = 2**13
-SEQUENCE_TOKEN = 12  # each sequence has its own list of the prompt's tokens, and of their blocks
+SEQUENCE_TOKEN = 16  # each sequence has the prompt's tokens and blocks, and a text to match in
 SEQUENCE_GRAMMAR = 2**15
 LISTED_TOKEN = 130  # one that a sequence biases, penalises or stops at
 OUTPUT_TOKEN = 130

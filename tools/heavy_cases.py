@@ -1,6 +1,8 @@
 """The requests that `tools.heavy_requests` sends: known offenders, and others at each limit."""
 
+import itertools
 import json
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +37,8 @@ BIAS = {str(token): 0.5 for token in range(MAX_LISTED_TOKENS)}
 SAID = "("  # all that the simulated device says
 NEAR_STOPS = [SAID * (MAX_STOP_CHARACTERS - 1) + "x"]
 NEAR_STOPS += [SAID + "x" * (MAX_STOP_CHARACTERS - 1)] * (MAX_STOP_STRINGS - 1)
+NGRAM = ("--spec-method=ngram",)
+NUMBERS = itertools.count(1001)  # so that no grammar's trial is remembered from before
 MOST_SCORED = MAX_TOTAL_LOGPROBS // (MAX_LOGPROBS + 1)
 
 
@@ -47,6 +51,8 @@ class Case:
     copies: int = 1  # that count as one request
     leaves_after_s: float | None = None
     chunk_bytes: int | None = None  # of a chunked body
+    beside_grammars: bool = False  # whether others' known and new grammars are timed meanwhile
+    flags: tuple[str, ...] = ()  # of the server
 
     def message(self) -> bytes:
         generates = {"max_tokens": 4, "temperature": 0} if self.path in (TEXT, CHAT) else {}
@@ -62,6 +68,11 @@ class Case:
 
 def ids(count: int, first: int = 0) -> list[int]:
     return [3 + (first + index * 11) % (VOCAB - 3) for index in range(count)]
+
+
+def unrepeated(count: int) -> list[int]:
+    """Hardly a pair of these tokens occurs twice."""
+    return random.Random(0).choices(range(3, VOCAB), k=count)
 
 
 def chat(**fields: Any) -> dict[str, Any]:
@@ -89,6 +100,14 @@ def calls(count: int, arguments: Any) -> list[dict[str, Any]]:
 def rule_chain(length: int) -> str:
     rules = [f'r{index}: "a" r{index + 1}' for index in range(length)]
     return "\n".join(["start: r0", *rules, f'r{length}: "a"'])
+
+
+def nested(levels: int, value: Any) -> Any:
+    return nested(levels - 1, [value]) if levels else value
+
+
+def after_each_message(**kwargs: Any) -> dict[str, Any]:
+    return {"messages": HELLO * 1000, "chat_template_kwargs": kwargs}
 
 
 def widest(**fields: Any) -> dict[str, Any]:
@@ -132,6 +151,28 @@ CASES = [
         TEXT,
         lambda: {"prompt": "Hi", "user": "x" * 50_000},
         chunk_bytes=1,
+    ),
+    # Chat templates
+    Case(
+        "a 1 MB eos_token after 1,000 messages",
+        400,
+        CHAT,
+        lambda: after_each_message(ends_turns=True, eos_token="x" * 10**6),
+    ),
+    Case(
+        "a 1 MB argument after 1,000 messages",
+        400,
+        CHAT,
+        lambda: after_each_message(separator="x" * 10**6),
+    ),
+    Case(
+        "nested tools under tojson(indent=4)",
+        400,
+        CHAT,
+        lambda: chat(
+            tools=tools(1, parameters={"default": nested(55, [0] * (MAX_FIELD_BYTES // 2 - 1000))}),
+            chat_template_kwargs={"tool_indent": 4},
+        ),
     ),
     # Tokenizing
     Case("15 MiB to tokenize", 400, "/tokenize", lambda: {"prompt": "a\n" * (5 * 2**20)}),
@@ -292,6 +333,14 @@ CASES = [
     ),
     # Grammars
     Case("a regex that explodes", 400, TEXT, lambda: form(regex="((a{1000}){1000}){1000}")),
+    Case(
+        "ten regexes that explode, beside others' grammars",
+        400,
+        TEXT,
+        lambda: form(regex=f"((a{{1000}}){{1000}}){{{next(NUMBERS)}}}"),
+        copies=10,
+        beside_grammars=True,
+    ),
     Case("a regex whose masks are slow", 400, TEXT, lambda: form(regex="[xy]a{1000000}")),
     Case(
         "a long forced run, n 128",
@@ -314,5 +363,20 @@ CASES = [
         200,
         TEXT,
         lambda: form(json=record(8)) | {"prompt": ["Hi"] * MAX_PROMPTS, "max_tokens": 8},
+    ),
+    # Speculation
+    Case(
+        "ngram: 32,768 tokens, n 64",
+        200,
+        TEXT,
+        lambda: {"prompt": unrepeated(2**15), "n": 64, "max_tokens": 32},
+        flags=NGRAM,
+    ),
+    Case(
+        "ngram: a full context, n 128",
+        200,
+        TEXT,
+        lambda: {"prompt": unrepeated(CONTEXT - 32), "n": MAX_N, "max_tokens": 32},
+        flags=NGRAM,
     ),
 ]

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
@@ -23,16 +23,18 @@ import psutil
 
 from tests.support.models import TEMPLATE, save_model
 from tests.support.servers import Server, eventually
-from tools.heavy_cases import CASES, CONTEXT, VOCAB
+from tools.heavy_cases import CASES, CONTEXT, NUMBERS, TEXT, VOCAB, form
 
 MAX_PAUSE_S = 1.0
 MAX_ADDED_MB = 500
 CROWD_S = 4.0  # after which eight clients leave, answered or not
 READ_MIB = 8  # of an answer, which may be 400 MB; the rest would be written in the same way
 SETTLED_BYTES = 10**7  # the watched stream's own claim is less
+SHARING = "a new grammar from the same address"  # which waits for its own client's short trials
 FLAGS = ["--simulated-pass-ms=1:5", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
 TOOLS_TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}{% for m in messages %}"
+    "{% for tool in tools or [] %}{{ tool | tojson(indent=tool_indent or none) }}\n{% endfor %}"
+    "{% for m in messages %}{% if ends_turns %}{{ eos_token }}{% endif %}{{ separator }}"
     "{% for call in m.tool_calls or [] %}{{ call | tojson }}\n{% endfor %}{% endfor %}"
 )
 
@@ -48,6 +50,14 @@ class Watch:
         for follow in (self._follow_stream, self._follow_memory):
             threading.Thread(target=follow, daemon=True).start()
         eventually(lambda: self.last)
+
+    def resident_mb(self):
+        """With all its descendants, since a grammar's trial runs in a child's fork."""
+        total = 0
+        for each in (self._process, *self._process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += each.memory_info().rss
+        return total / 1e6
 
     def reset(self):
         self.pause_s = self.pause_cpu_s = self.peak_mb = 0.0
@@ -68,7 +78,7 @@ class Watch:
     def _follow_memory(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             while True:
-                resident_mb = self.server.resident_mb()
+                resident_mb = self.resident_mb()
                 self.peak_mb = max(self.peak_mb, resident_mb)
                 time.sleep(0.02)
 
@@ -99,18 +109,35 @@ def send(address, message, reads, patience_s):
             leave.cancel()
 
 
+def time_grammars(server):
+    """The seconds that a known and a new grammar take, from another address and from the same."""
+    taken_s = {}
+    for who, headers in (("another", {"X-Forwarded-For": "another"}), ("the same", {})):
+        for kind, word in (("known", "known"), ("new", f"new {next(NUMBERS)}")):
+            body, started_s = form(choice=[word]), time.monotonic()
+            server.http.post(server.url + TEXT, json=body, headers=headers).raise_for_status()
+            taken_s[f"a {kind} grammar from {who} address"] = time.monotonic() - started_s
+    return taken_s
+
+
 def run(server, watch, case, copies):
     """Prints a row, and returns what is wrong with it."""
-    url, message = httpx.URL(server.url), case.message()
-    count = max(copies, case.copies)
+    url, count = httpx.URL(server.url), max(copies, case.copies)
+    messages = [case.message() for _ in range(case.copies)] * count
     patience_s = case.leaves_after_s or (CROWD_S if copies > 1 else 300)
-    arguments = (url.host, url.port), message, case.status is not None, patience_s
+    address, reads = (url.host, url.port), case.status is not None
+    waits_s = Counter()
+    if case.beside_grammars:
+        time_grammars(server)  # so that one is known
     time.sleep(0.5)  # the server returns the last case's memory, which this one could reuse unseen
     watch.catch_up()
     watch.reset()
-    started_s, before_mb = time.monotonic(), server.resident_mb()
+    started_s, before_mb = time.monotonic(), watch.resident_mb()
     with ThreadPoolExecutor(count) as pool:
-        answers = list(pool.map(lambda _: send(*arguments), range(count)))
+        sent = [pool.submit(send, address, each, reads, patience_s) for each in messages[:count]]
+        while case.beside_grammars and wait(sent, timeout=0.1).not_done:
+            waits_s |= Counter(time_grammars(server))  # keeps the longest of each
+    answers = [each.result() for each in sent]
     eventually(lambda: server.metric("minispec:request_memory_bytes") < SETTLED_BYTES)
     watch.catch_up()
     elapsed_s, added_mb = time.monotonic() - started_s, max(0, watch.peak_mb - before_mb)
@@ -119,6 +146,8 @@ def run(server, watch, case, copies):
     faults = [f"{status}: {start}" for status, start in set(answers) if status not in allowed]
     if watch.pause_s >= MAX_PAUSE_S:
         faults.append("a long pause")
+    if any(seconds >= MAX_PAUSE_S for name, seconds in waits_s.items() if name != SHARING):
+        faults.append("a grammar waits")
     if copies == 1 and added_mb > MAX_ADDED_MB:
         faults.append("too much memory")
     statuses = Counter(str(status or "left") for status, _ in answers)
@@ -127,7 +156,28 @@ def run(server, watch, case, copies):
         f"{before_mb:7.0f}{added_mb:7.0f}  {' '.join(sorted(statuses))}  {'; '.join(faults[:2])}",
         flush=True,
     )
+    for name, seconds in waits_s.items():
+        print(f"    {name} took at most {seconds:.2f} s")
     return faults, watch.pause_s, added_mb
+
+
+def run_all(folder, flags, cases, all_copies):
+    """On one server. Returns how many rows failed."""
+    failed = 0
+    with Server("target", folder, *FLAGS, *flags) as server:
+        server.cap_memory()
+        watch = Watch(server)
+        print(
+            f"{' '.join(flags):56}{'n':>3}{'s':>7}{'pause':>7}{'cpu':>7}{'MB':>7}{'+MB':>7}  status"
+        )
+        for copies in all_copies:
+            rows = [run(server, watch, case, copies) for case in cases]
+            faults, pauses_s, added_mb = zip(*rows, strict=True)
+            failed += sum(map(bool, faults))
+            print(f"{copies} at once: at most {max(pauses_s):.2f} s and {max(added_mb):.0f} MB\n")
+        assert "Traceback" not in server.log, server.log
+        print(f"At the end it holds {watch.resident_mb():.0f} MB.\n")
+    return failed
 
 
 def main():
@@ -144,20 +194,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, vocab_size=VOCAB, max_position_embeddings=CONTEXT)
         Path(folder, "chat_template.jinja").write_text(TOOLS_TEMPLATE + TEMPLATE)
-        with Server("target", folder, *FLAGS) as server:
-            server.cap_memory()
-            watch = Watch(server)
-            print("The pause is the stream's longest; cpu is the most that the server used in one.")
-            print(f"{'':56}{'n':>3}{'s':>7}{'pause':>7}{'cpu':>7}{'MB':>7}{'+MB':>7}  status")
-            for copies in args.copies:
-                rows = [run(server, watch, case, copies) for case in cases]
-                faults, pauses_s, added_mb = zip(*rows, strict=True)
-                failed += sum(map(bool, faults))
-                print(
-                    f"{copies} at once: at most {max(pauses_s):.2f} s and {max(added_mb):.0f} MB\n"
-                )
-            assert "Traceback" not in server.log, server.log
-            print(f"At the end it holds {server.resident_mb():.0f} MB. {failed} rows failed.")
+        print("The pause is the stream's longest; cpu is the most that the server used in one.")
+        for flags in dict.fromkeys(case.flags for case in cases):
+            alike = [case for case in cases if case.flags == flags]
+            failed += run_all(folder, flags, alike, args.copies)
+    print(f"{failed} rows failed.")
     sys.exit(bool(failed))
 
 

@@ -20,7 +20,8 @@ from minispec.server.http.budget import Claim
 T = TypeVar("T")
 Lane = Literal["small", "large", "huge"] | Effort
 
-THREADS: dict[Lane, int] = {"small": 2, "large": 2, "huge": 1, **{each: 1 for each in Effort}}
+THREADS: dict[Lane, int] = {"small": 2, "large": 2, "huge": 1}
+THREADS.update(dict.fromkeys(Effort, 1))  # for grammars
 SMALL_BODY_BYTES = 2**15
 LARGE_BODY_BYTES = 2**20
 SWITCH_S = 1e-4  # while slow work runs in a thread; Python's own is 5 ms

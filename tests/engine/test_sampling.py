@@ -1,5 +1,7 @@
 """The batched sampler, against `transformers`' filters and the noise's formula."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -14,14 +16,18 @@ from minispec import Draft, SamplingParams
 from minispec.engine.device.transfer import Download
 from minispec.engine.request import Request
 from minispec.engine.sampling import noise, penalties, picks
+from minispec.engine.sampling.rows import row_settings
 from minispec.engine.sampling.sampler import Sampler
 from minispec.engine.verify import Verification
 from minispec.engine.work import verifying
+from minispec.spec.drafter import guess
+from minispec.spec.heads.choice import Draws, rank
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 
 REAL_VOCAB = 151_936
 GOLDEN = 0x9E3779B97F4A7C15
-WARPERS = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
+# In vLLM's order. `transformers` itself applies min-p last.
+WARPERS = {"min_p": MinPLogitsWarper, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
 FILTERS = [
     {},
     {"top_k": 7},
@@ -30,6 +36,7 @@ FILTERS = [
     {"min_p": 0.1},
     {"min_p": 1e-5},
     {"top_k": 20, "top_p": 0.8, "min_p": 0.2},
+    {"top_p": 0.3, "min_p": 0.1},  # on flat logits, min-p keeps more than the candidates
     {"top_k": 1020},
     {"top_k": 2500, "top_p": 0.7},
     {"top_k": 10**6, "top_p": 0.9},
@@ -51,8 +58,9 @@ def uniform(key, position, count):
 
 def filtered(logits, temperature, **settings):
     scores = logits.double() / temperature
-    for name, value in settings.items():
-        scores = WARPERS[name](value)(None, scores)
+    for name, warper in WARPERS.items():
+        if name in settings:
+            scores = warper(settings[name])(None, scores)
     return scores.softmax(-1)
 
 
@@ -106,6 +114,33 @@ def test_rejection_sampling_with_any_q(q, top_p):
     assert frequencies == pytest.approx(p, abs=0.012) and not frequencies[p == 0].any()
     best = sum(min(p[token], share) for token, share in q.items()) if q else p[1]
     assert (tokens == drafts).mean() == pytest.approx(best, abs=0.012)
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_min_p_comes_before_top_p_for_target_drafter_and_head(top_k):
+    logits = torch.tensor([0.5, 0.3, 0.1, 0.1]).log().repeat(200, 1)
+    requests = [make_request(key, min_p=0.4, top_p=0.6, top_k=top_k) for key in range(200)]
+    assert set(first_tokens(logits.clone(), requests)) == {0}
+
+    settings, positions = row_settings(list(map(verifying, requests)))
+    seeds, needs_q = noise.row_seeds(settings["key"], positions), np.ones(200, bool)
+    assert (guess._draw(logits, settings, seeds, needs_q).q_probs[:, 0] == 1).all()
+
+    draws, whole = Draws.of(requests, 1, logits.device), SimpleNamespace(target_ids=lambda ids: ids)
+    assert not rank(logits[:, None], draws, whole, 1).tokens.any()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_drafter_that_applies_min_p_last_does_not_skew_the_output(shared):
+    rng, count = np.random.default_rng(0), 10_000
+    logits = torch.tensor([0.4, 0.25, 0.2, 0.08, 0.07]).log().repeat(2 * count, 1)
+    q = [8 / 17, 5 / 17, 4 / 17]  # top-p first keeps a third token
+    drafts = [Draft(token, [0, 1, 2], q) for token in rng.choice(3, count, p=q).tolist()]
+    requests = [
+        make_request(key, shared, [draft], min_p=0.3, top_p=0.7) for key, draft in enumerate(drafts)
+    ]
+    frequencies = np.bincount(first_tokens(logits, requests)) / count
+    assert frequencies == pytest.approx([8 / 13, 5 / 13], abs=0.015)
 
 
 def test_filtered_rows_hash_only_their_candidates(monkeypatch):

@@ -18,7 +18,7 @@ from minispec.engine.sampling import noise
 from minispec.engine.sampling.rows import Filters, row_settings
 from minispec.engine.work import Work
 
-CANDIDATES = 1024  # the most tokens that top-k, top-p and min-p are first looked for among
+CANDIDATES = 1024  # the most tokens that min-p, top-k and top-p are first looked for among
 TIES = 12  # candidates past the top k, which in 16 bits often tie with the k-th
 SORTED_ROWS = 64  # whose whole vocabulary is sorted at once
 ALL_BUT_A_TRACE = 1 - 1e-6  # of p is taken away, so that a q that covers it leaves a draw from p
@@ -73,7 +73,11 @@ class Picker:
         if width is None:
             p, ids = (logits[own] / filters.temperature).softmax(1), None
         elif ((settings["top_p"] < 1) & (settings["top_k"] > width)).any():  # needs the whole mass
-            p, ids = (logits[own] / filters.temperature).softmax(1).topk(width)
+            p = (logits[own] / filters.temperature).softmax(1)
+            if settings["min_p"].any():
+                p = filters.apply_min_p(p)
+                p /= p.sum(1, keepdim=True)
+            p, ids = p.topk(width)
             p = filters.truncate(p)
         else:
             values, ids = logits[own].topk(width)

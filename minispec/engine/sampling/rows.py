@@ -24,7 +24,7 @@ def row_settings(work: Sequence[Work]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Filters(NamedTuple):
-    """On the device, each [rows, 1]."""
+    """On the device, each [rows, 1]. They apply in vLLM's order: min-p, top-k, top-p."""
 
     temperature: torch.Tensor
     top_p: torch.Tensor
@@ -43,16 +43,21 @@ class Filters(NamedTuple):
         temperature, top_p, min_p = floats
         return cls(temperature, top_p, min_p, top_k)
 
-    def truncate(self, probs: torch.Tensor) -> torch.Tensor:
-        """Apply top-k, top-p and min-p to the likeliest tokens [rows, candidates], best first.
+    def apply_min_p(self, probs: torch.Tensor) -> torch.Tensor:
+        """Zero the tokens that min-p drops."""
+        return torch.where(probs >= probs.amax(1, keepdim=True) * self.min_p, probs, 0.0)
 
-        Tokens that tie with the last one kept are kept too. Where top-k reaches past the
-        candidates, top-p takes `probs` as shares of the whole.
+    def truncate(self, probs: torch.Tensor) -> torch.Tensor:
+        """Apply the filters to the likeliest tokens [rows, candidates], best first.
+
+        Tokens that tie with the last one kept are kept too. Where min-p and top-k both reach past
+        the candidates, top-p takes `probs` as shares of all that min-p leaves.
         """
-        width = probs.shape[1]
+        width, probs = probs.shape[1], self.apply_min_p(probs)
         totals, last = probs.cumsum(1), self.top_k.clamp(max=width) - 1
-        mass = torch.where(self.top_k <= width, totals.gather(1, last), 1.0)
+        mass = torch.where(
+            (self.top_k <= width) | (probs[:, -1:] == 0), totals.gather(1, last), 1.0
+        )
         last = last.minimum((totals < self.top_p * mass).sum(1, keepdim=True))
-        floor = probs.gather(1, last).maximum(probs[:, :1] * self.min_p)
-        kept = torch.where(probs >= floor, probs, 0.0)
+        kept = torch.where(probs >= probs.gather(1, last), probs, 0.0)
         return kept / kept.sum(1, keepdim=True)

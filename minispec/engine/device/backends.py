@@ -33,7 +33,7 @@ class Backend(NamedTuple):
 def choose_backend(config: EngineConfig, kernels: Kernels) -> Backend:
     name = config.attention_backend
     if name == "auto":
-        name = _fastest(config, kernels)
+        name = _default(kernels)
     if name == "sdpa":
         return Backend(name, SdpaAttention, config.block_size or BLOCK)
     obstacle = _against_flash(config, kernels) if name == "flash" else _against_triton(kernels)
@@ -59,15 +59,13 @@ def can_graph(config: EngineConfig, model: Decoder, backend: Backend) -> bool:
     return all(each.grouped and hardware.describe_gpu(device).major in (9, 10) for each in mixtures)
 
 
-def _fastest(config: EngineConfig, kernels: Kernels) -> str:
+def _default(kernels: Kernels) -> str:
     if kernels.device.type == "cpu":
         return "sdpa"
     if obstacle := _against_triton(kernels):
         log.warning("attention falls back to the slow sdpa, as triton needs %s", obstacle)
         return "sdpa"
-    # flash-attn 2 is written for Ampere, and does without Hopper's matrix instructions.
-    ampere = hardware.describe_gpu(kernels.device).major == 8
-    return "flash" if ampere and not _against_flash(config, kernels) else "triton"
+    return "triton"
 
 
 def _against_triton(kernels: Kernels) -> str | None:

@@ -186,3 +186,15 @@ def test_a_head_comes_from_the_revision_that_is_asked_for(target, tmp_path):
     with serve_hub(folders):
         head = load_head(config, SpeculativeConfig(model="org/head", revision="v2"))
     assert head.config.kinds[0] == "dflash"
+
+
+@pytest.mark.parametrize(("meant_for", "warns"), [("org/other", True), ("org/Target", False)])
+def test_a_head_for_another_model_loads_with_a_warning(tmp_path, caplog, meant_for, warns):
+    raw = json.loads((CONFIGS / "Qwen3-8B-eagle3" / "config.json").read_text())
+    raw["speculators_config"] = {"verifier": {"name_or_path": meant_for}}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    target = ModelFiles(str(CONFIGS / "Qwen3-8B"))
+    arch = read_architecture(target)
+    target.name, target.local = "org/target", False  # as from the hub
+    assert read_head_config(ModelFiles(str(tmp_path)), arch, target).hidden_layers
+    assert (f"was trained for {meant_for}, not org/target" in caplog.text) == warns

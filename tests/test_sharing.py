@@ -48,8 +48,14 @@ def llm(target):
 
 @pytest.fixture
 def slow_llm(target):
-    """On it, `ENDLESS` outlasts any pause of the test's own thread."""
-    with LLM(target, Hook(lambda _: time.sleep(0.03)), **EXACT) as llm:
+    """On it, `ENDLESS` stands still after its first pieces, until a caller ends it."""
+
+    class Brake(Proposer):
+        def begin(self, requests):
+            if any(len(request.tokens) > 100 for request in requests):
+                eventually(lambda: not llm._stepper._inbox.empty())
+
+    with LLM(target, Brake(), **EXACT) as llm:
         yield llm
 
 

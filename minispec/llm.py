@@ -11,14 +11,15 @@ from minispec.chat import for_template
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device.follower import follow_if_launched
+from minispec.engine.job import Job
 from minispec.engine.proposer import Proposer
-from minispec.engine.stepper import CLOSED, Job, Stepper
+from minispec.engine.stepper import CLOSED, Stepper
 from minispec.engine.text.prompts import Checked, CheckedParams, Prompt
 from minispec.errors import ConfigError, MinispecError, RequestError
 from minispec.options import is_kind
 from minispec.outputs import GenerationError, OutputPiece, RequestOutput
 from minispec.params import SamplingParams
-from minispec.waiting import LoopWaiter, PieceReader, ProgressWaiter, StreamWaiter, ThreadWaiter
+from minispec.waiting import AsyncStreamJob, BlockingJob, PieceReader, ProgressJob, StreamJob
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -51,6 +52,7 @@ class LLM:
         else:
             raise ConfigError("speculative_config must be a dict or a Proposer")
         stepper = Stepper(engine)
+        stepper.start()
         self._stepper: Stepper | None = stepper
         self._finalizer = weakref.finalize(self, stepper.close)
 
@@ -73,16 +75,16 @@ class LLM:
         batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if batch and is_kind(batch[0], int):
             batch = [batch]
-        waiter = ProgressWaiter(stepper.engine.stats) if use_tqdm else ThreadWaiter()
-        job = Job(self._check(batch, sampling_params), waiter)
+        checked = self._check(batch, sampling_params)
+        job = ProgressJob(checked, stepper.engine.stats) if use_tqdm else BlockingJob(checked)
         try:
             stepper.submit(job)
             while not job.ended:
-                waiter.wait()
+                job.wait()
         finally:  # after Ctrl-C, the next call starts clean
             stepper.withdraw(job)
             while stepper.will_end(job):
-                waiter.wait()
+                job.wait()
         _raise_failure(job)
         return job.results
 
@@ -107,20 +109,20 @@ class LLM:
         tools: Tools | None = None,
     ) -> Generator[OutputPiece, None, None]:
         """Yield the output of one prompt or conversation as it grows. Closing this aborts it."""
-        stepper, waiter, reader = self._open_stepper(), StreamWaiter(), PieceReader()
+        stepper, reader = self._open_stepper(), PieceReader()
         checked = self._check_one(prompt_or_messages, sampling_params, chat_template_kwargs, tools)
-        job = Job(checked, waiter)
+        job = StreamJob(checked)
         try:
             stepper.submit(job)
             ended = False
             while not ended:
-                waiter.wait()
+                job.wait()
                 ended = job.ended  # before the pieces are read, so that none is missed
                 yield from reader.read(job)
         finally:
             stepper.withdraw(job)
             while stepper.will_end(job):
-                waiter.wait()
+                job.wait()
         _raise_failure(job)
 
     async def astream(
@@ -131,23 +133,23 @@ class LLM:
         tools: Tools | None = None,
     ) -> AsyncGenerator[OutputPiece, None]:
         """`stream` for asyncio. Cancelling the task that awaits it aborts it, too."""
-        stepper, waiter, reader = self._open_stepper(), LoopWaiter(), PieceReader()
+        stepper, reader = self._open_stepper(), PieceReader()
         checked = await asyncio.to_thread(  # a long prompt or a grammar would stall the loop
             self._check_one, prompt_or_messages, sampling_params, chat_template_kwargs, tools
         )
-        job = Job(checked, waiter)
+        job = AsyncStreamJob(checked)
         try:
             stepper.submit(job)
             ended = False
             while not ended:
-                await waiter.wait()
+                await job.wait()
                 ended = job.ended
                 for piece in reader.read(job):
                     yield piece
         finally:
             stepper.withdraw(job)
             while stepper.will_end(job):
-                await waiter.wait()
+                await job.wait()
         _raise_failure(job)
 
     def close(self) -> None:

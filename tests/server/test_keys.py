@@ -3,7 +3,7 @@
 import re
 
 from tests.support.engines import random_prompts
-from tests.support.servers import ALWAYS_DRAFT, Server, eventually
+from tests.support.servers import PATIENCE_S, Server, eventually
 
 # A drafter shows its hits only by its timing, so this one says them as each session ends.
 TELLING = """
@@ -20,6 +20,7 @@ def tell(self, key):
 Drafter.end = tell
 main()
 """
+PATIENT = ["--spec-policy=ordinary", f"--draft-timeout-ms={PATIENCE_S * 1000}"]
 KEYS = ("first-key", "second-key")
 
 
@@ -28,9 +29,7 @@ def test_each_key_has_its_own_prefix_cache(target, drafter, tmp_path_factory):
     [prompt] = random_prompts([65])
     with (
         Server("draft", drafter, "--target", address, launcher=["-c", TELLING]) as small,
-        Server(
-            "target", target, "--draft-listen", address, ALWAYS_DRAFT, "--api-key", *KEYS
-        ) as big,
+        Server("target", target, "--draft-listen", address, *PATIENT, "--api-key", *KEYS) as big,
     ):
         big.wait_for_drafters(1)
 
@@ -41,7 +40,7 @@ def test_each_key_has_its_own_prefix_cache(target, drafter, tmp_path_factory):
             """At the target, and at the drafter."""
             big.http.headers["Authorization"] = f"Bearer {key}"
             before = len(sessions())
-            usage = big.complete(prompt, 200, cache_salt=salt)["usage"]
+            usage = big.complete(prompt, 16, cache_salt=salt)["usage"]
             eventually(lambda: len(sessions()) > before)
             return usage["prompt_tokens_details"]["cached_tokens"], int(sessions()[before][0])
 

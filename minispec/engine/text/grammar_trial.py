@@ -89,7 +89,7 @@ class Trial:
         source, refusal = json.loads(answer)
         if refusal:
             raise GrammarError(refusal)
-        return source
+        return str(source)
 
     def close(self) -> None:
         child, self._child = self._child, None

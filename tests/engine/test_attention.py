@@ -11,14 +11,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minispec.engine.batch import Batch, Move
+from minispec.engine.batch import Batch, Move, View
 from minispec.engine.device import layout, sdpa
 from minispec.engine.device.attention import CacheShape
 from minispec.engine.device.flash import FlashAttention
 from minispec.engine.device.paged import TritonAttention
 from minispec.engine.device.sdpa import SdpaAttention
 from minispec.engine.model.linear import Kernels
-from tests.support.attention import by_slot, make_batch, random_batch, random_span, worst_error
+from tests.support.attention import (
+    LAYER,
+    by_slot,
+    make_batch,
+    random_batch,
+    random_span,
+    worst_error,
+)
 
 CPU = torch.device("cpu")
 EXACT, HALF = Kernels(CPU, torch.float32), Kernels(CPU, torch.float16)
@@ -129,3 +136,53 @@ def test_flash_attn_reads_prompts_unless_a_tree_comes_with_them(other, calls):
     make = functools.partial(FlashAttention, varlen=varlen)
     assert worst_error(make, CacheShape(2, 2, 1, 16), HALF, 256, *batch) < 3e-3
     assert len(seen) == calls
+
+
+TREE = [View(9, 10), View(10, 10, 0b1), View(10, 10, 0b10), View(11, 10, 0b101)]
+# The span's start, size and views; its damaged token; the tokens that see that.
+DAMAGED = {
+    "chain": ((9, 4, None), 2, [2, 3]),
+    "tree": ((9, 4, TREE), 1, [1, 3]),
+    "prompt": ((0, 130, None), 127, [127, 128, 129]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of NumPy, in Triton's interpreter
+@pytest.mark.parametrize(
+    ("heads", "number"),
+    [(slice(None), math.nan), (2, math.nan), (2, math.inf), (3, math.nan), (3, -math.inf)],
+    ids=["all nan", "key nan", "key inf", "value nan", "value inf"],
+)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *itertools.product(["sdpa", "sdpa as on a gpu"], DAMAGED),
+        *[("triton", "chain"), ("triton", "tree"), ("flash", "prompt")],
+    ],
+)
+def test_kv_that_is_not_finite_spoils_only_those_who_see_it(name, heads, number, kind, monkeypatch):
+    if name == "sdpa as on a gpu":
+        monkeypatch.setattr(SdpaAttention, "_cpu_reader", SdpaAttention._gpu_reader)
+    flash = functools.partial(FlashAttention, varlen=documented_varlen)
+    make = {"triton": TritonAttention, "flash": flash}.get(name, SdpaAttention)
+    backend = make(CacheShape(2, 2, 1, 16), 1, 256, EXACT)
+    (start, size, views), damaged, seeing = DAMAGED[kind]
+    by_slot(backend).normal_()[start:] = math.nan  # as a freed block may hold
+
+    def attend(qkv, start, views=None):
+        batch = Batch()
+        batch.add([0] * len(qkv), start, [0], 0, views)
+        rotation = torch.ones(len(qkv), 1, 8, dtype=torch.complex64)
+        return backend.prepare(batch).attend(LAYER, qkv.clone(), None, rotation)
+
+    qkv = torch.randn(size, 4, 16, generator=torch.manual_seed(0))
+    expected, sound = attend(qkv, start, views), [i for i in range(size) if i not in seeing]
+    qkv[damaged, heads] = number
+    found = attend(qkv, start, views)
+    torch.testing.assert_close(found[sound], expected[sound])
+    assert found[seeing].isnan().any(1).all()
+    # In later passes: a token that follows it, one that skips it, and one that takes its slot.
+    slot = start + damaged
+    assert not attend(qkv[:1], slot + 1).isfinite().all()
+    assert attend(qkv[:1], slot + 1, [View(slot, slot, 0b10)]).isfinite().all()
+    assert attend(qkv[:1], slot).isfinite().all()

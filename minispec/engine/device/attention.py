@@ -47,7 +47,11 @@ class Inputs(NamedTuple):
 
 
 class Attention(Protocol):
-    """A back end. It owns the cache, and so chooses its layout."""
+    """A back end. It owns the cache, and so chooses its layout.
+
+    KV that is not finite spoils the tokens that attend to it, and no others: a draft must not fail
+    the tokens before it.
+    """
 
     def move(self, moves: Sequence[Move]) -> None:
         """Copy KV within the cache, in every layer. All are read before any is written."""

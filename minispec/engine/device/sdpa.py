@@ -46,6 +46,15 @@ class SdpaAttention:
         readers = [make_reader(span) for span in batch.spans]
         sizes = [span.end - span.start for span in batch.spans]
         heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
+        # The CPU's readers only add the mask, which hides no NaN. Checking their output costs less
+        # than preventing that.
+        may_leak = self.cache.is_cpu and any(s.views or s.end - s.start > 1 for s in batch.spans)
+
+        def read_spans(readers: list[Reader], layer: int, q: torch.Tensor) -> torch.Tensor:
+            if len(readers) == 1:
+                return readers[0](layer, q)
+            parts = zip(readers, q.split(sizes), strict=True)
+            return torch.cat([read(layer, part) for read, part in parts])
 
         def attend(
             layer: int, qkv: torch.Tensor, norm: HeadNorm | None, rotation: torch.Tensor
@@ -53,10 +62,10 @@ class SdpaAttention:
             rotate(qkv.narrow(1, 0, heads + kv_heads), norm, rotation)
             q, kv = qkv.split_with_sizes([heads, 2 * kv_heads], 1)
             self.layers[layer].index_copy_(1, slots, kv.transpose(0, 1))
-            if len(readers) == 1:
-                return readers[0](layer, q)
-            parts = zip(readers, q.split(sizes), strict=True)
-            return torch.cat([read(layer, part) for read, part in parts])
+            out = read_spans(readers, layer, q)
+            if may_leak and not out.equal(out):  # the quickest test for a NaN
+                return read_spans([self._gpu_reader(span) for span in batch.spans], layer, q)
+            return out
 
         return Inputs(tokens, positions, attend)
 
@@ -72,14 +81,20 @@ class SdpaAttention:
         return None
 
     def _gpu_reader(self, span: Span) -> Reader:
-        """Copies the sequence's blocks together, as a GPU's pool does not keep them in runs."""
+        """Copies the sequence's blocks together, as a GPU's pool does not keep them in runs.
+
+        KV that is not finite is zeroed in the copy, and only the tokens that see it yield NaN.
+        """
         mask, kv_heads = self._mask(span), self.shape.num_kv_heads
         used = np.array(span.blocks[: -(-span.end // self.block_size)])
         [blocks] = upload([used], self.device)
+        visible = True if mask is None else mask == 0
 
         def read(layer: int, q: torch.Tensor) -> torch.Tensor:
             by_block = torch.unflatten(self.layers[layer], 1, (-1, self.block_size))
             kv = by_block[:, blocks].flatten(1, 2)[:, None, : span.end]
+            sees_damage = (~kv.isfinite().all((0, 1, 3))[None] & visible).any(1, keepdim=True)
+            kv.nan_to_num_(0, 0, 0)
             # The fused kernel that takes a mask takes no grouped heads, so KV heads pass as its
             # batch: [kv_heads, group, tokens, dim].
             kv = kv.expand(-1, self.shape.group, -1, -1)
@@ -87,7 +102,8 @@ class SdpaAttention:
             k, v = (kv if mask is None else kv.contiguous()).chunk(2)
             q = torch.unflatten(q, 1, (kv_heads, -1)).permute(1, 2, 0, 3)
             with sdpa_kernel(GPU_KERNELS):
-                return F.scaled_dot_product_attention(q, k, v, mask).permute(2, 0, 1, 3).flatten(1)
+                out = F.scaled_dot_product_attention(q, k, v, mask)
+            return out.permute(2, 0, 1, 3).flatten(1).masked_fill(sees_damage, torch.nan)
 
         return read
 

@@ -77,8 +77,17 @@ def rotate_and_store(
     tl.store(queries + (token * HEADS + head) * DIM + dim, rotated, inside & is_query)
     place = (slot.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * DIM + dim
     cached = inside & (slot >= 0) & ~is_query
-    tl.store(keys + place, rotated, cached & ~is_value)
-    tl.store(values + place, given, cached & is_value)
+    # A mask replaces a key's score, but only gives a value the weight 0, and 0 * NaN is NaN.
+    # So a value that is not finite is stored as 0, and its key carries the NaN.
+    its_value = tl.load(qkv + (row + KV_HEADS) * DIM + dim, cached & ~is_value, 0.0)
+    sound = tl.min(_is_finite(its_value).to(tl.int32), 1, keep_dims=True) == 1
+    tl.store(keys + place, tl.where(sound, rotated, float("nan")), cached & ~is_value)
+    tl.store(values + place, tl.where(_is_finite(given), given, 0.0), cached & is_value)
+
+
+@triton.jit
+def _is_finite(x: tl.tensor) -> Any:
+    return tl.abs(x.to(tl.float32)) < float("inf")
 
 
 @triton.jit

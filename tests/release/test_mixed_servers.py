@@ -1,6 +1,7 @@
 """A released drafter serves today's target, and today's drafter a released target."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -11,15 +12,13 @@ import pytest
 
 from tests.support.engines import random_prompts
 from tests.support.models import make_model, save_model
-from tests.support.servers import Server
+from tests.support.servers import Server, eventually, free_address
 
-RELEASE = "c7c0297"
+RELEASE = "94a1409"
 ROOT = Path(__file__).resolve().parents[2]
-POLICIES = ("hybrid", "auto")
 [PROMPT] = random_prompts([12])
 TOKENS = 32
 LAYERS = 24
-ATTEMPTS = 20
 
 # Logs where minispec came from, and then runs the module named by its first argument.
 LAUNCHER = """
@@ -67,17 +66,15 @@ def tokens(answer):
     return answer["choices"][0]["token_ids"]
 
 
-def answers_until_drafts_are_accepted(server, settings):
-    """On a busy machine `auto` may rest the drafter, but it tries again every few dozen rounds."""
-    for _ in range(ATTEMPTS):
-        answer = server.complete(PROMPT, TOKENS, **settings)
-        yield answer
-        if answer["speculation"]["accepted"]:
-            return
-    pytest.fail(f"no draft was accepted with {settings}:\n{server.log}")
+def accepts_drafts(server, settings, expected=None):
+    """`auto` may rest the drafter for a whole answer, so callers wait for this to come true."""
+    answer = server.complete(PROMPT, TOKENS, **settings)
+    assert len(tokens(answer)) == TOKENS and expected in (None, tokens(answer)), settings
+    return answer["speculation"]["accepted"]
 
 
 def check_decoding(server):
+    server.wait_for_drafters(1)
     for settings in (
         {"temperature": 0},
         {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "seed": 7},
@@ -86,31 +83,35 @@ def check_decoding(server):
     ):
         plain = server.complete(PROMPT, TOKENS, speculative=False, **settings)
         assert plain["speculation"]["drafted"] == 0
-        for answer in answers_until_drafts_are_accepted(server, settings):
-            assert tokens(answer) == tokens(plain), settings
-    for answer in answers_until_drafts_are_accepted(server, {"temperature": 0.8, "top_k": 20}):
-        assert len(tokens(answer)) == TOKENS
+        eventually(functools.partial(accepts_drafts, server, settings, tokens(plain)))
+    eventually(lambda: accepts_drafts(server, {"temperature": 0.8, "top_k": 20}))
 
 
 @pytest.mark.parametrize("old", ["drafter", "target"])
 def test_one_side_is_the_released_code(old, released, slow_target, drafter):
     target_source, drafter_source = (released, ROOT) if old == "target" else (ROOT, released)
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())  # short, for a socket's path
-        targets, addresses = [], []
-        for policy in POLICIES:
-            address = f"ipc://{folder}/{policy}"
-            flags = ["--draft-listen", address, "--spec-policy", policy, "--draft-timeout-ms=2000"]
-            big = start(target_source, "target", slow_target, *flags)
-            targets.append(stack.enter_context(big))
-            addresses.append(f"--target={address}")
-        small = stack.enter_context(start(drafter_source, "draft", drafter, *addresses))
 
-        assert source_of(small) == drafter_source
-        for big in targets:
-            assert source_of(big) == target_source
-            big.wait_for_drafters(1)
-            check_decoding(big)
-        for server in (*targets, small):
+        def serve(source, *words):
+            servers[server := stack.enter_context(start(source, *words))] = source
+            return server
+
+        servers = {}
+        folder = stack.enter_context(tempfile.TemporaryDirectory())  # short, for a socket's path
+        ipc, tcp = f"ipc://{folder}/link", free_address()
+        big = (target_source, "target", slow_target, "--draft-timeout-ms=2000", "--draft-listen")
+        over_ipc = serve(*big, ipc, "--spec-policy=auto")
+        over_tcp = serve(*big, tcp, "--spec-policy=hybrid")
+        serve(drafter_source, "draft", drafter, "--target", ipc, "--target", tcp)
+
+        if old == "drafter":  # it is turned away, and joins by doing what the log says
+            secret = over_tcp.logged(r"handshake.* is in (\S+): .*--cluster-secret-file")[1]
+            assert secret == f"{os.environ['XDG_CONFIG_HOME']}/minispec/secret"
+            assert over_tcp.metric("minispec:drafters") == 0
+            serve(released, "draft", drafter, "--target", tcp, "--cluster-secret-file", secret)
+        check_decoding(over_ipc)
+        check_decoding(over_tcp)
+        for server, source in servers.items():
+            assert source_of(server) == source
             for cause in ("malformed", "refused"):
                 assert server.metric("minispec:messages_dropped_total", cause=cause) == 0

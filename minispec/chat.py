@@ -10,6 +10,10 @@ from minispec.errors import RequestError
 TEXT_PARTS = ("text", "refusal")  # such a part keeps its text under the name of its type
 
 
+class ToolsNotShownError(RequestError):
+    """The chat template has no place for tools."""
+
+
 def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
     """Content becomes one string, and a call's arguments an object. Other keys pass through.
 

@@ -232,13 +232,15 @@ def test_the_tokenizers_end_token_counts_too(tmp_path):
     assert token_ids(generate(engine, [TOKENS] * 2, params)) == [[7], [EOS]]
 
 
-def test_unusual_generation_defaults(tmp_path, target, caplog):
+def test_unusual_generation_defaults(tmp_path, target):
     folder, path = save_model(tmp_path), tmp_path / "generation_config.json"
-    edit_json(path, top_p=0, max_new_tokens=5, repetition_penalty=0, eos_token_id=[-1, None])
+    edit_json(path, top_p=0, max_new_tokens=5, eos_token_id=[-1, None])
     with LLM(folder, **EXACT) as llm:
         results = llm.generate(TOKENS, use_tqdm=False) + llm.generate(TOKENS, greedy(9), False)
     assert token_ids(results) == [reference_greedy(target, TOKENS, count) for count in (5, 9)]
-    assert "repetition_penalty in generation_config.json" in caplog.text
+    edit_json(path, repetition_penalty=0)
+    with pytest.raises(CheckpointError, match="repetition_penalty in generation_config.json"):
+        LLM(folder, **EXACT)
     path.write_text('{"do_sample": false, "temperature": 5.0}')
     with LLM(folder, **EXACT, seed=0) as llm:
         first, second = token_ids(llm.generate([TOKENS] * 2, use_tqdm=False))

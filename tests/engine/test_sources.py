@@ -1,10 +1,15 @@
 """Where a model's files, its tokenizer and its template come from."""
 
 import shutil
+from unittest import mock
 
+import huggingface_hub
 import pytest
 
 from minispec import CheckpointError, ConfigError
+from minispec.engine.model.architecture import read_generation_defaults
+from minispec.engine.model.files import ModelFiles
+from minispec.engine.text.tokenizer import COMPANIONS, Tokenizer
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.hub import serve_hub
 from tests.support.models import edit_json, reference_greedy, save_model
@@ -121,3 +126,57 @@ def test_a_bad_template_is_named(tmp_path, target, saved, cause):
         path.write_bytes(saved)
     with pytest.raises(ConfigError, match=f"chat_template.*{cause}"):
         make_engine(target, chat_template=path)
+
+
+@pytest.fixture
+def flaky(tmp_path, target, monkeypatch):
+    """What `org/two` gives a new process, and the statuses with which the hub fails its files."""
+    folder, failing = shutil.copytree(target, tmp_path / "model"), {}
+    edit_json(folder / "generation_config.json", top_k=7)
+    tokenizer = Tokenizer(ModelFiles(str(folder))).hf
+    tokenizer.chat_template = {"default": "{{ 'plain' }}", "tool_use": "{{ tools[0].name }}"}
+    tokenizer.save_pretrained(folder)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock())  # no pause before a retry
+
+    def load():
+        files = ModelFiles("org/two", download_dir=str(tmp_path / "cache"))
+        options = {}, {"tools": [{"name": "f"}]}
+        prompts = [Tokenizer(files).render_chat(HELLO, each) for each in options]
+        return *prompts, read_generation_defaults(files).sampling
+
+    with serve_hub({("org/two", "main"): folder}, failing):
+        yield load, failing
+
+
+WHOLE = "plain", "f", {"top_k": 7}
+
+
+def test_named_templates_come_from_the_hub_and_then_from_the_cache(flaky, tmp_path):
+    load, failing = flaky
+    assert load() == WHOLE
+    failing |= dict.fromkeys(["config.json", "generation_config.json", *COMPANIONS], 503)
+    assert load() == WHOLE
+    shutil.rmtree(next(tmp_path.glob("cache/*/.no_exist")))  # as older `hf download`s leave it
+    with pytest.raises(CheckpointError, match="503.*HF_HUB_OFFLINE=1"):
+        load()
+    with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
+        assert load() == WHOLE
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    "file", ["config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"]
+)
+def test_a_file_that_the_hub_fails_to_send_is_not_absent(flaky, file, status):
+    load, failing = flaky
+    failing[file] = status
+    with pytest.raises(CheckpointError, match=f"{file} .*{status}"):
+        load()
+    failing.clear()
+    assert load() == WHOLE
+
+
+def test_a_mirrors_plain_404_means_absent(flaky):
+    load, failing = flaky
+    failing["generation_config.json"] = 404
+    assert load() == ("plain", "f", {})

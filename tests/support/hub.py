@@ -16,13 +16,18 @@ def digest(data):
 
 
 @contextlib.contextmanager
-def serve_hub(folders):
-    """`folders` maps a repository and a revision to its files. `org/gated` is gated."""
+def serve_hub(folders, failing=None):
+    """`folders` maps a repository and a revision to its files. `org/gated` is gated.
+
+    `failing` maps a file's name to the status that it gets, and may change while the hub runs.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             repository, _, rest = self.path[1:].partition("/resolve/")
             revision, _, name = rest.partition("/")
+            if failing and name in failing:
+                return self.reply(failing[name], {})
             for (known, branch), folder in folders.items():
                 commit = digest(branch.encode())
                 if known == repository and revision in (branch, commit):

@@ -1,6 +1,5 @@
 """Reads a model's configuration into the options of our one decoder."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from minispec.engine.model.files import ModelFiles
 from minispec.errors import CheckpointError, RequestError
 from minispec.params import SamplingParams
-
-log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
@@ -173,7 +170,9 @@ def read_generation_defaults(
         try:
             SamplingParams(**{parameter: generation[key]})
         except RequestError as error:  # or every request that leaves it out would be refused
-            log.warning("%s in %s of %s is ignored: %s", key, name, files.name, error)
-        else:
-            sampling[parameter] = generation[key]
+            raise CheckpointError(
+                f"{key} in {name} of {files.name} is invalid: {error}; correct it in a copy of "
+                "the model's folder"
+            ) from error
+        sampling[parameter] = generation[key]
     return GenerationDefaults(eos_token_ids, sampling)

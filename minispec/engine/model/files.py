@@ -1,11 +1,17 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub as hub
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from minispec.config import EngineConfig
 from minispec.errors import CheckpointError
@@ -52,19 +58,24 @@ class ModelFiles:
         return cls(config.model, config.revision, config.download_dir)
 
     def find(self, file: str) -> Path | None:
+        """None only if the model has no such file, and never because the hub failed to say."""
         if (self.folder / file).is_file():
             return self.folder / file
         if self.local and (self.folder / file).is_symlink():  # a snapshot without its blobs
             raise CheckpointError(f"{self.folder / file} is a link to a file that is missing")
-        if self.local:
+        if self.local or self._is_known_absent(file):
             return None
         try:
             return self._download(file, revision=self.folder.name)
-        except EntryNotFoundError:
+        except RemoteEntryNotFoundError:
             return None
         except Exception as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if isinstance(error, LocalEntryNotFoundError) and status == 404:
+                return None  # from a mirror that sends no error code
+            hint = "" if hub.is_offline_mode() else "; HF_HUB_OFFLINE=1 uses the cache as it is"
             raise CheckpointError(
-                f"cannot download {file} of {self.name}: {first_line(error)}"
+                f"cannot download {file} of {self.name}: {_cause(error)}{hint}"
             ) from error
 
     def require(self, file: str) -> Path:
@@ -101,8 +112,21 @@ class ModelFiles:
                 raise CheckpointError(f"{self.name} {GGUF}") from error
             wanted = f"{self.name} at revision {revision}" if revision else self.name
             raise CheckpointError(
-                f"{wanted} is neither a folder nor a hub model within reach: {first_line(error)}"
+                f"{wanted} is neither a folder nor a hub model whose {file} is within reach: "
+                f"{_cause(error)}"
             ) from error
+
+    def _is_known_absent(self, file: str) -> bool:
+        """By the cache's record of a 404, or its list of the commit's files."""
+        where: dict[str, Any] = {"revision": self.folder.name, "cache_dir": self._cache}
+        if hub.try_to_load_from_cache(self.name, file, **where) is hub._CACHED_NO_EXIST:
+            return True
+        # Only `snapshot_download` keeps such a list, and only in later versions of the client.
+        if hasattr(hub, "get_cached_repo_tree"):
+            with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+                listed = hub.get_cached_repo_tree(self.name, **where)
+                return all(entry.path != file for entry in listed)
+        return hub.is_offline_mode()  # the user vouches for the cache
 
     def _download(self, file: str, revision: str | None) -> Path:
         return Path(hub.hf_hub_download(self.name, file, revision=revision, cache_dir=self._cache))
@@ -112,6 +136,12 @@ def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise CheckpointError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def _cause(error: Exception) -> str:
+    """The client reports every failure of the hub as a file that is not in its cache."""
+    wrapped = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+    return first_line(wrapped or error)
 
 
 def first_line(error: BaseException) -> str:

@@ -15,11 +15,19 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from minispec.config import EngineConfig
 from minispec.engine.model.files import CONFIG, ModelFiles, first_line, refuse_lfs_pointer
+from minispec.engine.text.template import render
 from minispec.errors import CheckpointError, ConfigError, RequestError
 
 SETTINGS = "tokenizer_config.json"
 # `transformers` reads these beside the vocabulary, so a hub model's must be fetched.
-COMPANIONS = (SETTINGS, "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+COMPANIONS = (
+    SETTINGS,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",  # it chooses no template by any other name
+    "additional_chat_templates/tool_use.jinja",
+)
 
 # Byte-level BPE spells each byte as one printable character.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -103,7 +111,13 @@ class Tokenizer:
     def info(self) -> dict[str, Any]:
         self._require()
         names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
-        return {"tokenizer_class": type(self.hf).__name__} | {n: getattr(self.hf, n) for n in names}
+        info = {"tokenizer_class": type(self.hf).__name__} | {n: getattr(self.hf, n) for n in names}
+        return info | {"added_tokens_decoder": self._added_tokens}
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[str, Any]:
+        added = sorted(self.backend.get_added_tokens_decoder().items())
+        return {str(id_): {"content": each.content, "special": each.special} for id_, each in added}
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         """The template writes its own special tokens, so encode the result without adding any."""
@@ -114,12 +128,10 @@ class Tokenizer:
             )
         if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
             raise RequestError("a conversation is a list of messages, each with role and content")
-        # These would be arguments of `apply_chat_template`, not variables of the template.
-        if refused := options.keys() & {"chat_template", "tokenize", "documents"}:
-            raise RequestError(f"chat_template_kwargs must not hold {min(refused)!r}")
-        options = {"add_generation_prompt": True, **options, "tokenize": False}
         try:
-            return str(self.hf.apply_chat_template(list(messages), **options))
+            return render(self.hf, messages, options)
+        except RequestError:
+            raise
         except Exception as error:  # a template may raise anything on messages that it dislikes
             raise RequestError(f"the chat template failed: {first_line(error)}") from error
 

@@ -241,8 +241,9 @@ class Conversation(Body):
     continue_final_message: bool = False
 
     def for_template(self) -> tuple[list[Json], Json]:
-        if "tools" in self.chat_template_kwargs:
-            raise FieldError("chat_template_kwargs", "tools belong in the field `tools`")
+        for name in ("tools", "add_generation_prompt", "continue_final_message"):
+            if name in self.chat_template_kwargs:
+                raise FieldError("chat_template_kwargs", f"`{name}` is a field of the request")
         options: Json = {
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,

@@ -37,15 +37,22 @@ class SamplingParams:
     repetition_penalty: float = option(1.0, "divides tokens seen before", ge=1e-6, le=1e6)
     logit_bias: Mapping[int, float] | None = option(None, "added to these tokens' logits")
     skip_special_tokens: bool = option(True, "leave special tokens out of the text")
-    include_stop_str_in_output: bool = option(False, "keep the stop string in the text")
+    include_stop_str_in_output: bool = option(False, "keep the stop string or token in the text")
     speculative: bool = option(True, "False decodes this request without drafts")
     structured_outputs: Mapping[str, Any] | None = option(None, "the form of the output")
+    kept_special_tokens: Sequence[str] | None = option(None, "these stay in the text regardless")
+    thought: str | None = option(
+        None,
+        "stop strings apply after </think>: the prompt has left a thought open, or one is optional",
+        choices=("open", "optional"),
+    )
 
     def __post_init__(self) -> None:
         check_options(self, RequestError)
         stop = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop, str)
         self.stop = [string for string in stop if string]
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids, int)
+        self.kept_special_tokens = _listed("kept_special_tokens", self.kept_special_tokens, str)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
         if self.max_tokens == 0 and self.prompt_logprobs is None:

@@ -10,7 +10,7 @@ from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
 from tests.support.engines import generate, greedy, make_engine
-from tests.support.models import BOS, TURN
+from tests.support.models import BOS, EOS, TURN
 from tests.support.sentencepiece import save_sentencepiece
 
 
@@ -166,3 +166,38 @@ def test_a_request_stops_at_a_special_token_but_not_before_min_tokens(target):
     outputs = [result.outputs[0] for result in generate(make_engine(target), ["Hi"] * 2, params)]
     assert [output.token_ids for output in outputs] == [[TURN], [TURN] * 4]
     assert {(each.text, each.stop_reason) for each in outputs} == {("", "<turn>")}
+
+
+@pytest.mark.parametrize(
+    ("thought", "text", "stop", "kept"),
+    [
+        ("optional", "<think>Q: a</think>b Q: c", "Q:", "<think>Q: a</think>b "),
+        ("optional", "\n<think>\na\n</think>\n\nb\nc", "\n", "\n<think>\na\n</think>\n\nb"),
+        ("optional", "<think>a</think>b<c", "<", "<think>a</think>b"),
+        ("open", "Q: a</think>Q: b", "Q:", "Q: a</think>"),
+        ("open", "a</think>b>b", ">b", "a</think>b"),
+        ("open", "Q: cut short", "Q:", "Q: cut short"),
+        ("optional", "a Q: b", "Q:", "a "),
+        ("optional", " <thing", "<t", " "),
+        ("optional", " \n", "\n", " "),
+        (None, "<think>Q: a", "Q:", "<think>"),
+    ],
+)
+def test_stop_strings_apply_to_the_answer_only(each, thought, text, stop, kept):
+    tokens = spell(each, text)
+    pieces, _ = write(each, each.encode("Hi"), tokens, stop=stop, thought=thought)
+    assert "".join(pieces).lstrip(" ") == kept.lstrip(" ")
+
+
+@pytest.mark.parametrize("stop", [None, "never"])
+def test_a_stop_tokens_text_is_kept_on_request(target, tokenizer, stop):
+    engine, [letter] = make_engine(target), tokenizer.encode("x", False)
+
+    def text(token, **options):
+        params = greedy(ignore_eos=False, logit_bias={token: 100}, stop=stop, **options)
+        return generate(engine, ["Hi"], params)[0].outputs[0].text
+
+    assert text(letter, stop_token_ids=[letter]) == ""
+    assert text(letter, stop_token_ids=[letter], include_stop_str_in_output=True) == "x"
+    assert text(EOS, include_stop_str_in_output=True) == ""
+    assert text(EOS, include_stop_str_in_output=True, skip_special_tokens=False) == "</s>"

@@ -74,7 +74,8 @@ class Completion:
         tokens = self.request.tokens[sampler.prompt_len + len(output.token_ids) :]
         pieces, self._pieces = self._pieces, []
         for token in tokens[len(pieces) :]:
-            pieces.append("" if token in sampler.end_tokens else self._text.add(token))
+            shown = token not in sampler.end_tokens or self._params.include_stop_str_in_output
+            pieces.append(self._text.add(token, may_stop=False) if shown else "")
         if pieces and self.finish_reason in ("stop", "length"):
             pieces[-1] += self._text.flush()
         if self._summaries and output.logprobs is not None:

@@ -5,7 +5,9 @@ import codecs
 from collections.abc import Sequence
 
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.params import SamplingParams
+from minispec.params import THOUGHT_TAGS, SamplingParams
+
+OPEN, CLOSE = THOUGHT_TAGS
 
 
 class Characters:
@@ -61,6 +63,34 @@ class Hidden(str):
     """A character of a skipped special token. Stop strings see it, and the text leaves it out."""
 
 
+class Thought:
+    """Follows an output up to its answer, which starts after `</think>` and any blank lines."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state  # "optional", then "open", then "closed"
+        self._tail = ""
+
+    def expects(self, tag: str) -> bool:
+        return (tag == OPEN and self.state != "closed") or (tag == CLOSE and self.state == "open")
+
+    def find_answer(self, characters: list[str], first_new: int) -> int | None:
+        """Where it starts. While the thought is optional, `characters` is the whole output."""
+        for index in range(first_new, len(characters)):
+            if self.state == "optional":
+                self._tail = (self._tail + characters[index]).lstrip()
+                if not OPEN.startswith(self._tail):
+                    return 0
+                if self._tail == OPEN:
+                    self.state = "open"
+            elif self.state == "open":
+                self._tail = (self._tail + characters[index])[-len(CLOSE) :]
+                if self._tail == CLOSE:
+                    self.state = "closed"
+            elif characters[index] != "\n":
+                return index
+        return None
+
+
 class Detokenizer:
     """Its pieces add up to what decoding the prompt and the output together adds to the prompt."""
 
@@ -71,6 +101,7 @@ class Detokenizer:
         self._stops = sorted(params.stop or ())
         self._undecided = 0  # how many of the last characters could grow into a stop string
         self._characters = Characters()
+        self._thought = Thought(params.thought) if params.thought else None  # until the answer
         # Each of n choices asks this, and a prompt may hold 100,000 special tokens and no other.
         self._opens_text = (
             tokenizer.hf is not None
@@ -84,11 +115,28 @@ class Detokenizer:
         searched = len(characters.unread)
         self._append(token)
         settled = len(characters.unread) - characters.provisional
+        if self._thought:
+            answer = self._thought.find_answer(characters.unread, searched)
+            if answer is None:
+                return "" if self._thought.state == "optional" else self._release(settled)
+            self._thought, searched = None, answer
         if not self._stops:
             return self._release(settled)
+        return self._release_up_to_stop(searched, settled, may_stop)
+
+    def flush(self) -> str:
+        """What was still held back when the output ended."""
+        self._characters.settle()
+        text, held = "", len(self._characters.unread)
+        if self._thought and self._thought.state == "optional":  # it was the answer after all
+            text = self._release_up_to_stop(0, held, may_stop=True)
+        self._undecided = 0
+        return text + self._release(len(self._characters.unread))
+
+    def _release_up_to_stop(self, searched: int, settled: int, may_stop: bool) -> str:
         # A stop string that ends in the new characters, or is still to end, starts in this tail.
         offset = searched - self._undecided
-        tail = "".join(characters.unread[offset:])
+        tail = "".join(self._characters.unread[offset:])
         found = _first_stop(tail, searched - offset, self._stops) if may_stop else None
         if found is None:
             start = _partial_match(tail, self._stops)
@@ -99,15 +147,13 @@ class Detokenizer:
         self._characters, self._undecided = Characters(), 0  # what follows it is never shown
         return text + self.stop_string if self._params.include_stop_str_in_output else text
 
-    def flush(self) -> str:
-        """What was still held back when the output ended."""
-        self._characters.settle()
-        self._undecided = 0
-        return self._release(len(self._characters.unread))
-
     def _is_skipped(self, token: int) -> bool:
         spelling = self._tokenizer.spell(token)
-        return not spelling.data or (spelling.special and self._params.skip_special_tokens)
+        if not (spelling.special and self._params.skip_special_tokens):
+            return not spelling.data
+        name = self._tokenizer.token_text(token).strip()
+        is_tag = self._thought and self._thought.expects(name)
+        return not (is_tag or name in (self._params.kept_special_tokens or ()))
 
     def _append(self, token: int) -> None:
         spelling, characters = self._tokenizer.spell(token), self._characters

@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 
+import jsonschema
 import llguidance
 import llguidance.hf
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from minispec.config import ServerConfig
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
+from minispec.errors import RequestError
 from minispec.server.http.calls import BareJson, Hermes
 from minispec.server.http.reasoning import ReasoningSplitter
 from minispec.server.http.schemas import ChatBody
@@ -218,3 +220,110 @@ def test_a_tag_that_is_spelled_out_does_not_evade_strict(codec, vocabulary):
         assert (
             llguidance.LLMatcher(vocabulary, grammar, log_level=0).consume_tokens(tokens) == valid
         )
+
+
+def matcher_of(codec, vocabulary, parser, may_think=False, **fields):
+    """Whether the request's grammar takes a whole output."""
+    body = ChatBody.parse(json.dumps({"messages": [{"role": "user"}], **fields}).encode())
+    use = tool_use(body, ServerConfig(tool_call_parser=parser, enable_auto_tool_choice=True))
+    start = llguidance.LLMatcher(vocabulary, use.grammar(None, codec, may_think), log_level=0)
+    assert not start.is_error(), start.get_error()
+
+    def accepts(output):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(codec.encode(output, False)) and matcher.is_accepting()
+
+    return accepts
+
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3_json"])
+@pytest.mark.parametrize("parallel", [False, True])
+def test_text_beside_calls_may_hold_added_tokens(codec, vocabulary, parser, parallel):
+    fields = {"tools": [STRICT_F], "parallel_tool_calls": parallel}
+    accepts = matcher_of(codec, vocabulary, parser, **fields)
+    texts = ["<think>\na\n</think>\n\nb", " <think></think>", "<turn> a<turn>{", "a</tool_call>"]
+    assert all(map(accepts, [*texts, "a<|python_tag|>", " \n"]))
+    if parser == "hermes":
+        assert accepts(f"<think>a</think>{tagged(F)}")
+        assert not accepts(f"<think>a</think>{tagged(BAD_F)}")
+    else:
+        assert not any(accepts(start + BAD_F) for start in ("<turn>", " <turn> ", " "))
+    accepts = matcher_of(codec, vocabulary, parser, may_think=True, **fields)
+    assert accepts("a <think>") and not accepts("<think>"), "the thought's own grammar takes it"
+
+
+INTEGER = {"type": "integer"}
+PAGE = {"type": "object", "properties": {"offset": INTEGER, "limit": INTEGER}}
+REF = {"$ref": "#/$defs/page"}
+PAGES = [
+    {"limit": 20, "offset": 100},
+    {"offset": 100, "limit": 20},
+    {"limit": 20},
+    {"limit": 20, "offset": "x"},
+    {"limit": 20, "more": [1], "offset": 100},
+    {"limit": 20, "more": "x"},
+    {},
+    None,
+]
+
+
+@pytest.mark.parametrize(
+    ("schema", "place"),
+    [
+        (PAGE, lambda page: page),
+        (PAGE | {"required": ["offset", "limit"]}, lambda page: page),
+        (PAGE | {"required": ["limit"], "additionalProperties": False}, lambda page: page),
+        (PAGE | {"additionalProperties": {"type": "string"}}, lambda page: page),
+        (PAGE | {"type": ["object", "null"], "required": ["more"]}, lambda page: page),
+        (PAGE | {"anyOf": [{"required": ["offset"]}, {"required": ["more"]}]}, lambda page: page),
+        ({"anyOf": [REF, {"type": "null"}], "default": None}, lambda page: page),
+        ({"allOf": [REF, {"properties": {"more": False}}]}, lambda page: page),
+        ({"type": "array", "items": REF, "maxItems": 2**53}, lambda page: [page, page]),
+        ({"type": "array", "items": REF, "minItems": 2}, lambda page: [page] * len(page or ())),
+        ({"type": "array", "items": REF, "maxItems": 2}, lambda page: [page] * len(page or ())),
+        ({"type": "array", "prefixItems": [INTEGER, REF], "items": False}, lambda page: [1, page]),
+        ({"type": "object", "additionalProperties": REF}, lambda page: {"é": page}),
+        ({"$ref": "#"}, lambda page: {"last": 1, "first": {"last": 2}} if page else page),
+    ],
+)
+def test_a_forced_call_has_its_keys_in_any_order(codec, vocabulary, schema, place):
+    parameters = {
+        "type": "object",
+        "properties": {"first": schema, "last": INTEGER},
+        "required": ["last"],
+        "$defs": {"page": PAGE},
+    }
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    accepts = matcher_of(codec, vocabulary, "hermes", tools=tools, tool_choice="required")
+    validator = jsonschema.Draft202012Validator(parameters)
+    for page in PAGES:
+        arguments = {"last": 1, "first": place(page)}
+        call = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=False)
+        assert accepts(tagged(call)) == validator.is_valid(arguments), arguments
+    assert not accepts(tagged('{"name": "f", "arguments": {"last": 1, "last": 1}}'))
+
+
+def test_a_forced_call_may_have_a_hundred_arguments_in_reverse(codec, vocabulary):
+    names = [f"k{index}" for index in range(100)]
+    parameters = {"properties": dict.fromkeys(names, INTEGER), "required": names}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    accepts = matcher_of(codec, vocabulary, "hermes", tools=tools, tool_choice="required")
+    assert accepts(tagged(json.dumps({"name": "f", "arguments": dict.fromkeys(names[::-1], 1)})))
+
+
+DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": PAGE}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"$ref": "#/nowhere"}, "points at nothing"),
+        ({"$ref": "#"}, "too deeply"),
+        ({"$ref": "#/$defs/0", "$defs": DOUBLING}, "too large"),
+        ({"properties": {"a": 5}}, "wrong type"),
+    ],
+)
+def test_a_broken_schema_of_a_forced_call_is_named(codec, vocabulary, parameters, cause):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    with pytest.raises(RequestError, match=f"tools: the schema of 'f'.*{cause}"):
+        matcher_of(codec, vocabulary, "hermes", tools=tools, tool_choice="required")

@@ -1,14 +1,16 @@
 """Tools, response formats and reasoning, through the `openai` client and a scripted model."""
 
 import json
+from pathlib import Path
 from typing import Literal
+from unittest import mock
 
 import openai
 import pydantic
 import pytest
 
 from tests.support import fuzz
-from tests.support.scripted import FLAGS, save_scripted
+from tests.support.scripted import FLAGS, SCRIPTS, TAGS, save_scripted
 from tests.support.servers import Server
 
 CHAT = "/v1/chat/completions"
@@ -32,6 +34,25 @@ def servers(tmp_path_factory):
         Server("target", poisoned, *FLAGS["llama3_json"]) as llama,
     ):
         yield qwen, llama
+
+
+@pytest.fixture(scope="module")
+def special(tmp_path_factory):
+    """Its tags are special tokens, and its template has no place for tools."""
+    scripts = {
+        "?": ["<think>", "Question: hm", "<turn>", "</think>", "\n\nYes.", "<s>", " Question: why"],
+        "%": ["<tool_call>"],
+        '"': ['limit": 20', ', "offset": 100', "}}\n", "</tool_call>"],  # after a forced `{"`
+    }
+    with mock.patch.dict(SCRIPTS, scripts, clear=True):
+        folder = Path(save_scripted(tmp_path_factory.mktemp("special")))
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    for token in saved["added_tokens"]:
+        token["special"] |= token["content"] in TAGS
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    template = "{{ messages[-1].content }}{% if enable_thinking %}<think>{% endif %}"
+    with Server("target", str(folder), *FLAGS["hermes"], "--chat-template", template) as server:
+        yield server
 
 
 @pytest.fixture
@@ -180,6 +201,38 @@ def test_a_continued_message_goes_on_where_it_was(ask, begun, reasoning, content
     assert (message.reasoning, message.content) == (reasoning, content)
 
 
+@pytest.mark.parametrize("effort", ["none", "high"], ids=["by the model", "by the prompt"])
+def test_a_thought_between_special_tags_ends_at_its_tag_and_at_no_stop_string(ask, special, effort):
+    message = ask("?", server=special, reasoning_effort=effort).message
+    assert (message.reasoning, message.content) == ("Question: hm", "Yes. Question: why")
+    message = ask("?", server=special, reasoning_effort=effort, stop=["Question:", "\n"]).message
+    assert (message.reasoning, message.content) == ("Question: hm", "Yes. ")
+
+
+def test_a_stop_string_ends_an_answer_without_a_thought(ask):
+    assert ask("!", stop=["sun"]).message.content == "It is "
+
+
+def test_a_forced_call_keeps_arguments_that_come_out_of_order(ask, special):
+    listed = {"properties": {"offset": {"type": "integer"}, "limit": {"type": "integer"}}}
+    tools = function(name="page", parameters=listed)
+    choice = ask("%", server=special, tools=tools, tool_choice="required")
+    assert calls_of(choice) == [("page", {"limit": 20, "offset": 100})]
+
+
+def test_tools_that_the_model_would_never_see_are_refused(ask, special):
+    with pytest.raises(openai.BadRequestError, match="does not show them") as caught:
+        ask("?", server=special, tools=TOOLS)
+    assert caught.value.param == "tools"
+    assert ask("?", server=special, tools=TOOLS, tool_choice="none").message.content
+
+
+def test_one_call_at_most_changes_no_text(ask, servers):
+    free = ask("?", server=servers[1], tools=TOOLS).message.content
+    bound = ask("?", server=servers[1], tools=TOOLS, parallel_tool_calls=False).message.content
+    assert free == bound and free.startswith("<think>")
+
+
 def test_a_request_that_the_engine_fails_gets_the_cause(ask, servers):
     with pytest.raises(openai.APIError, match="logits .* are not finite") as caught:
         ask("~", server=servers[1])
@@ -228,6 +281,7 @@ BAD_CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "unclosed"),
         ({"structured_outputs": {"regex": "a"}, "tools": TOOLS}, "structured_outputs", "beside"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "tools"),
+        ({"chat_template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs", "eos_token"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]},
             "messages",

@@ -3,17 +3,17 @@
 Everything here is synchronous and changes nothing, so any thread may run it.
 """
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from minispec.chat import ToolsNotShownError
 from minispec.config import ServerConfig
 from minispec.errors import RequestError
 from minispec.params import SamplingParams
-from minispec.server.http.backend import Backend, TextCodec
+from minispec.server.http.backend import Backend
 from minispec.server.http.choices import ChatRenderer, CompletionRenderer
 from minispec.server.http.failures import FieldError, naming_fields
 from minispec.server.http.reasoning import ReasoningSplitter, thought_state
@@ -28,8 +28,6 @@ from minispec.server.http.schemas import (
     TokenizeBody,
 )
 from minispec.server.http.tools import tool_use
-
-log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -56,8 +54,6 @@ class Intake:
         self._config = config
         self._names = config.model_names(backend.model)
         self._created = int(time.time())
-        if config.tool_call_parser and not _template_shows_tools(backend.tokenizer):
-            log.warning("no chat template shows the model its tools; see --chat-template")
 
     def models(self) -> Json:
         return {"object": "list", "data": [self.model(name) for name in self._names]}
@@ -88,16 +84,18 @@ class Intake:
         self._check_model(body.model)
         codec, parser = self._backend.tokenizer, self._config.reasoning_parser
         use = tool_use(body, self._config)
-        text, begun = self._render_chat(body)
+        text, begun = self._render_chat(body, must_show_tools=bool(use and not use.required))
+        thought = thought_state(parser, text, begun) if parser else None
 
         form, form_field = body.form(), body.form_field
-        if use and (grammar := use.grammar(body.response_format.schema_of_answer(), codec)):
+        answer = body.response_format.schema_of_answer()
+        if use and (grammar := use.grammar(answer, codec, may_think=thought == "optional")):
             form, form_field = {"grammar": grammar}, "tools"
         if form is not None and parser:
-            form = {"thought": thought_state(parser, text, begun), **form}
-        overrides: Json = {"structured_outputs": form}
-        if use and use.needs_special_tokens(codec):
-            overrides["skip_special_tokens"] = False
+            form = {"thought": thought, **form}
+        overrides: Json = {"structured_outputs": form, "thought": thought}
+        if use:
+            overrides["kept_special_tokens"] = use.tags
         params = body.params(self._backend.sampling_defaults, **overrides)
 
         def new_reply() -> Reply:
@@ -128,11 +126,19 @@ class Intake:
             raise FieldError("tokens", f"ids go from 0 to {size - 1}")
         return {"prompt": self._backend.tokenizer.decode(body.tokens)}
 
-    def _render_chat(self, body: Conversation) -> tuple[str, str]:
-        """The prompt, and the text of the message that the output is to continue."""
+    def _render_chat(self, body: Conversation, must_show_tools: bool = False) -> tuple[str, str]:
+        """The prompt, and the text of the message that the output is to continue.
+
+        A grammar can force a call from a model that was never shown its tools.
+        """
         with naming_fields("messages"):
             messages, options = body.for_template()
-            text = self._backend.tokenizer.render_chat(messages, options)
+            try:
+                text = self._backend.tokenizer.render_chat(messages, options)
+            except ToolsNotShownError as error:
+                if must_show_tools:
+                    raise FieldError("tools", str(error)) from None
+                text = self._backend.tokenizer.render_chat(messages, options | {"tools": None})
         return text, messages[-1]["content"] if options["continue_final_message"] else ""
 
     def _check_model(self, name: str | None) -> None:
@@ -143,10 +149,3 @@ class Intake:
 
 def _prompt_options(body: Generation) -> Json:
     return {"cache_salt": body.cache_salt, "truncate_prompt_tokens": body.truncate_prompt_tokens}
-
-
-def _template_shows_tools(codec: TextCodec) -> bool:
-    try:
-        return "tools" in str(codec.info()["chat_template"])
-    except RequestError:  # the model has no tokenizer
-        return False

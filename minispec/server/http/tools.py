@@ -1,14 +1,14 @@
 """What a chat's tools ask of the model: which calls may come, and the grammar that enforces it."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minispec.config import ServerConfig
-from minispec.params import JSON_ON_ONE_LINE
+from minispec.params import THOUGHT_TAGS
 from minispec.server.http import calls
+from minispec.server.http.arguments import AnyOrder, json_rule
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import FieldError
 from minispec.server.http.schemas import ChatBody, Function
@@ -16,7 +16,6 @@ from minispec.server.http.schemas import ChatBody, Function
 Json = dict[str, Any]
 
 NO_PARAMETERS: Json = {"properties": {}}
-LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
@@ -32,49 +31,63 @@ class ToolUse:
         names = {function.name for function in self.functions}
         return calls.Hermes(names) if self.tagged else calls.BareJson(names)
 
-    def needs_special_tokens(self, codec: TextCodec) -> bool:
-        """Whether skipping them would take the tags out of the text."""
-        tags = calls.OPEN + calls.CLOSE
-        return self.tagged and tags not in codec.decode(codec.encode(tags, False), True)
+    @property
+    def tags(self) -> Sequence[str]:
+        """The splitter needs them in the text, even if they are special tokens."""
+        return (calls.OPEN, calls.CLOSE) if self.tagged else ()
 
-    def grammar(self, answer: Json | None, codec: TextCodec) -> str | None:
-        """In Lark, or None if there is nothing to enforce. `answer` is the schema of a reply."""
+    def grammar(self, answer: Json | None, codec: TextCodec, may_think: bool = False) -> str | None:
+        """In Lark, or None if there is nothing to enforce. `answer` is the schema of a reply.
+
+        With `may_think`, a `<think>` at the start opens a thought, which has its own grammar.
+        """
         strict = any(function.strict for function in self.functions)
         if self.parallel and not (self.required or self.narrowed or strict) and answer is None:
             return None
-        rules = self._tagged_rules(codec) if self.tagged else self._bare_rules(codec)
+        write_rules = self._tagged_rules if self.tagged else self._bare_rules
+        rules, any_order = write_rules(codec, THOUGHT_TAGS[:1] if may_think else ()), AnyOrder()
         if self.required:
             rules["start"] = "calls"
         elif answer is None:
             rules["start"] = "text_or_calls"
         else:
-            rules |= {"start": "calls | answer", "answer": _json_rule(answer, lenient=False)}
+            rules |= {"start": "calls | answer", "answer": json_rule(answer)}
         rules["call"] = " | ".join(f"call_{index}" for index in range(len(self.functions)))
         for index, function in enumerate(self.functions):
             rules[f"call_{index}"] = f'{self._head(function)} arguments_{index} "}}"'
-            rules[f"arguments_{index}"] = self._arguments(function)
-        return "\n".join(f"{name}: {body}" for name, body in rules.items())
+            rules[f"arguments_{index}"] = self._arguments(function, any_order)
+        return "\n".join(f"{name}: {body}" for name, body in (rules | any_order.rules).items())
 
-    def _tagged_rules(self, codec: TextCodec) -> dict[str, str]:
+    def _tagged_rules(self, codec: TextCodec, never_first: Sequence[str]) -> dict[str, str]:
         opening, closing = _tag(calls.OPEN, codec), _tag(calls.CLOSE, codec)
+        added = _added_tokens(codec, but=[calls.OPEN])
+        first = _added_tokens(codec, but=[calls.OPEN, *never_first])
         return {
             "calls": r'tagged ("\n" tagged)*' if self.parallel else "tagged",
-            "text_or_calls": "(lead rest)* TEXT?" if self.parallel else "lead rest | TEXT?",
+            "text_or_calls": "(lead rest)* text" if self.parallel else "lead rest | text",
             "tagged": f"{opening} rest",
             "rest": rf'"\n" call "\n" {closing}',
+            "text": "up_to_token TEXT?",
+            "up_to_token": f"({_one_of(f'TEXT {added[0]}', *first)} (TEXT? {added[0]})*)?"
+            if added
+            else '""',
             # The splitter reads text, so a tag that is spelled out opens a call as its token does.
-            "lead": f"spelled | TEXT? {opening}" if opening.startswith("<") else "spelled",
+            "lead": "up_to_token spelled" + (f" | text {opening}" if opening[0] == "<" else ""),
             "spelled[lazy]": f"TEXT? {json.dumps(calls.OPEN)}",
             "TEXT": "/(?s:.+)/",
         }
 
-    def _bare_rules(self, codec: TextCodec) -> dict[str, str]:
-        tag = _tag(calls.PYTHON_TAG, codec)
+    def _bare_rules(self, codec: TextCodec, never_first: Sequence[str]) -> dict[str, str]:
+        tag, but = _tag(calls.PYTHON_TAG, codec), [calls.PYTHON_TAG, *never_first]
+        # The splitter sees no special token, so one at the start must not let a `{` through.
+        blank = _one_of(r"/\s+/", *_added_tokens(codec, but, special=True))
+        first = _one_of("FIRST_TEXT", *_added_tokens(codec, but, special=False))
         return {
             "calls": (f"{tag}? " if tag.startswith("<") else "")
             + ('call ("; " call)*' if self.parallel else "call"),
-            "text_or_calls": "calls | TEXT?",
-            "TEXT": r"/(?s:.+)/ & ~/\s*(\{|<\|python_tag\|>)(?s:.*)/",
+            "text_or_calls": f"calls | {blank}* ({first} more*)?",
+            "more": _one_of("/(?s:.+)/", *_added_tokens(codec, but=())),
+            "FIRST_TEXT": r"/\s*[^\s{](?s:.*)/ & ~/\s*<\|python_tag\|>(?s:.*)/",
         }
 
     def _head(self, function: Function) -> str:
@@ -88,16 +101,18 @@ class ToolUse:
         lexemes = ("{", '"name"', ": ", name, ", ", key, ": ")
         return " ".join(json.dumps(lexeme, ensure_ascii=False) for lexeme in lexemes)
 
-    def _arguments(self, function: Function) -> str:
-        """A schema that is not strict is followed as far as llguidance can, in a forced call."""
+    def _arguments(self, function: Function, any_order: AnyOrder) -> str:
+        """A schema that is not strict is followed as far as it can be, in a forced call."""
         schema = (function.parameters or NO_PARAMETERS) if function.strict or self.required else {}
         if schema.get("type", "object") != "object":
             raise FieldError("tools", f"the parameters of {function.name!r} must be an object")
-        if not function.strict:
-            schema = _without_look_around(schema)
         if _lists_every_argument(schema):  # or a model may invent some that no function takes
             schema = {"additionalProperties": False, **schema}
-        return _json_rule({**schema, "type": "object"}, lenient=not function.strict)
+        schema = {**schema, "type": "object"}
+        try:
+            return json_rule(schema) if function.strict else any_order.add(schema)
+        except ValueError as error:
+            raise FieldError("tools", f"the schema of {function.name!r}: {error}") from None
 
 
 def tool_use(body: ChatBody, config: ServerConfig) -> ToolUse | None:
@@ -128,19 +143,6 @@ def tool_use(body: ChatBody, config: ServerConfig) -> ToolUse | None:
     return ToolUse(allowed, len(allowed) < len(functions), required, parallel, tagged)
 
 
-def _without_look_around(schema: Any) -> Any:
-    """llguidance refuses such a pattern even when lenient, and zod writes one for every email."""
-    if isinstance(schema, list):
-        return [_without_look_around(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _without_look_around(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and LOOK_AROUND.search(value))
-    }
-
-
 def _lists_every_argument(schema: Json) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
@@ -154,6 +156,20 @@ def _tag(tag: str, codec: TextCodec) -> str:
     return f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag)
 
 
-def _json_rule(schema: Json, lenient: bool) -> str:
-    options = {**JSON_ON_ONE_LINE, "lenient": lenient}  # as templates write calls
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+def _added_tokens(codec: TextCodec, but: Collection[str], special: bool | None = None) -> list[str]:
+    """As a grammar's alternatives, of which there is one or none. TEXT matches no such token."""
+    ranges: list[list[int]] = []
+    for key, token in codec.info()["added_tokens_decoder"].items():
+        content = token["content"]
+        is_text = not (token["special"] or (content.startswith("<") and content.endswith(">")))
+        if is_text or content in but or special not in (None, token["special"]):
+            continue
+        if ranges and ranges[-1][1] == int(key) - 1:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([int(key)] * 2)
+    return [f"<[{','.join(f'{first}-{last}' for first, last in ranges)}]>"] if ranges else []
+
+
+def _one_of(*alternatives: str) -> str:
+    return f"({' | '.join(alternatives)})"

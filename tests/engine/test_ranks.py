@@ -1,8 +1,11 @@
-"""What rank 0 sends to the other ranks, and how it treats NCCL, for which a mock stands in."""
+"""How ranks meet, what rank 0 sends them, and how it treats NCCL, for which a mock stands in."""
 
+import itertools
 import os
+import threading
 import weakref
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,10 +15,14 @@ from torch._C._distributed_c10d import ErrorType
 
 from minispec.config import EngineConfig
 from minispec.engine.batch import Batch, Move, View
-from minispec.engine.device.ranks import Ranks, decode, encode
+from minispec.engine.device import ranks as ranks_module
+from minispec.engine.device.ranks import NO_TIMEOUT, Ranks, decode, encode
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner import Runner
-from minispec.errors import UnavailableError
+from minispec.errors import MinispecError, UnavailableError
+from tests.support.servers import PATIENCE_S
+
+CPU = torch.device("cpu")
 
 
 def test_a_batch_arrives_whole():
@@ -26,6 +33,78 @@ def test_a_batch_arrives_whole():
     )
     assert decode(encode(batch)) == batch
     assert decode(encode(Batch())) == Batch()
+
+
+def launched(rank, port):
+    """As under torchrun, whose agent holds the store."""
+    return Ranks(dist.TCPStore("127.0.0.1", port), rank, 2, (0, 1), loopback=True)
+
+
+def agents_store():
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+@pytest.fixture
+def hours_pass(monkeypatch):
+    """An hour goes by at each look at the clock. The event is set once a rank has slept thrice."""
+    slept, sleeps = threading.Event(), itertools.count(1)
+    clock = mock.Mock(monotonic=itertools.count(0, 3600).__next__)
+    clock.sleep = lambda _: next(sleeps) >= 3 and slept.set()
+    monkeypatch.setattr(ranks_module, "time", clock)
+    return slept
+
+
+@pytest.mark.parametrize("fate", ["arrives", "dies", "gives up"])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_waits_for_anothers_download_unless_that_one_ends(late, fate):
+    store, waiting = agents_store(), threading.Event()
+    pair = [launched(rank, store.port) for rank in range(2)]
+    early, smallest = pair[1 - late], pair[1 - late].smallest
+
+    def watched(value, timeout=NO_TIMEOUT):
+        if timeout == NO_TIMEOUT:
+            waiting.set()
+        return smallest(value, timeout)
+
+    early.smallest = watched
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Ranks.join, pair))
+        connected = pool.submit(early.connect, CPU)
+        assert waiting.wait(PATIENCE_S)
+        if fate == "arrives":
+            assert pair[late].connect(CPU).rank == late and connected.result().rank == 1 - late
+            return
+        if fate == "gives up":
+            pair[late].close()
+        del pair[late]  # which closes its sockets
+        with pytest.raises(MinispecError, match="rank ended while starting"):
+            connected.result()
+
+
+def test_a_follower_waits_for_rank_0_as_long_as_its_store_lives(hours_pass):
+    store = agents_store()
+    with ThreadPoolExecutor() as pool:
+        connected = pool.submit(launched(1, store.port).connect, CPU)
+        assert hours_pass.wait(PATIENCE_S) and not connected.done()
+        del store
+        with pytest.raises(MinispecError, match="rank ended while starting"):
+            connected.result()
+
+
+def test_rank_0_names_a_rank_that_never_joins(hours_pass):
+    store = agents_store()
+    with pytest.raises(MinispecError, match="rank 1 has not joined"):
+        launched(0, store.port).join()
+
+
+def test_under_torchrun_rank_0_joins_before_it_downloads(target, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(Ranks, "form", form := mock.Mock())
+    monkeypatch.setattr("minispec.engine.runner.SafetensorsWeights", mock.Mock(side_effect=OSError))
+    with pytest.raises(OSError):
+        Runner(EngineConfig(target, tensor_parallel_size=2), ModelFiles(target))
+    form.return_value.close.assert_called_once()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from array import array
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -20,13 +21,16 @@ from minispec.children import Child, scratch_folder
 from minispec.config import EngineConfig
 from minispec.drafts import MAX_TREE_NODES
 from minispec.engine.batch import Batch, Move, Span, View
+from minispec.engine.model.files import first_line
 from minispec.engine.model.shard import Shard
 from minispec.errors import ConfigError, MinispecError
 from minispec.flags import to_flags
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a frozen rank; gloo notices a killed one at once
-NO_TIMEOUT = timedelta(days=365)  # for loading, and for an idle engine's next batch
+NO_TIMEOUT = timedelta(days=365)  # for downloads, loading, and an idle engine's next batch
+JOIN_TIMEOUT_S = 1800  # for the followers, which join before they do anything slow
 STOP = -1
+ENDED = "a tensor-parallel rank ended while starting"
 
 # MessagePack has no arrays, and no integers beyond 64 bits: blocks and masks travel as bytes.
 WireSpan = tuple[int, int, bytes, list[tuple[int, int, bytes]]]
@@ -64,6 +68,14 @@ def launched_rank(size: int) -> int | None:
     return int(os.environ["RANK"])
 
 
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # of the store or of gloo
+        raise MinispecError(f"{ENDED}, or cannot be reached: {first_line(error)}") from error
+
+
 class Ranks:
     """Uses process groups of its own, never torch's default one, so that engines can coexist."""
 
@@ -85,7 +97,9 @@ class Ranks:
         if (rank := launched_rank(size)) is not None:
             store, _, _ = next(dist.rendezvous("env://"))
             local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            return cls(dist.PrefixStore("minispec", store), rank, size, local, loopback=False)
+            ranks = cls(dist.PrefixStore("minispec", store), rank, size, local, loopback=False)
+            ranks.join()
+            return ranks
         folder = scratch_folder()
         ranks = cls.beside(folder / "store", 0, size)
         ranks._folder = folder
@@ -99,15 +113,32 @@ class Ranks:
         """One of the ranks on a single machine. They meet in a file, and take free ports."""
         return cls(dist.FileStore(str(store), -1), rank, size, (rank, size), loopback=True)
 
+    def join(self) -> None:
+        """Meet the others. From then on a rank's death is noticed, so waits need no limit.
+
+        Rank 0 may come late, as it reads the tokenizer and a draft head first. Its death takes the
+        store with it, or its children.
+        """
+        deadline_s = time.monotonic() + JOIN_TIMEOUT_S
+        with _starting():
+            self._store.set(f"here/{self.rank}", "")
+            while absent := [r for r in range(self.size) if not self._store.check([f"here/{r}"])]:
+                if any(child.process.poll() is not None for child in self._children):
+                    raise MinispecError(ENDED)
+                if self.rank == 0 and time.monotonic() > deadline_s:
+                    raise MinispecError(
+                        f"tensor-parallel rank {absent[0]} has not joined in {JOIN_TIMEOUT_S} s"
+                    )
+                time.sleep(0.05)
+            self._control = self._gloo("control")
+
     def connect(self, device: torch.device) -> Shard:
-        self._store.set(f"here/{self.rank}", "")
-        while self._children and not self._store.check([f"here/{r}" for r in range(self.size)]):
-            if any(child.process.poll() is not None for child in self._children):
-                raise MinispecError("a tensor-parallel rank ended while starting")
-            time.sleep(0.05)
-        self._control = self._gloo("control")
+        if self._control is None:
+            self.join()
+        self.agree(0)  # forming a group has a time limit, and another rank may still be downloading
         if device.type == "cpu":
-            return Shard(self.rank, self.size, self._gloo("tensors"))
+            with _starting():
+                return Shard(self.rank, self.size, self._gloo("tensors"))
         nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds lack it)
         options = nccl.Options()
         options._timeout = STEP_TIMEOUT
@@ -121,6 +152,13 @@ class Ranks:
     def aborted(self) -> bool:
         """Whether NCCL has given up on a collective. gloo raises instead."""
         return self._nccl is not None and self._nccl.get_error().name != "SUCCESS"
+
+    def agree(self, value: int) -> int:
+        """`smallest`, while the ranks start."""
+        with _starting():
+            if (least := self.smallest(value)) == STOP:
+                raise MinispecError(ENDED)
+        return least
 
     def smallest(self, value: int, timeout: timedelta = NO_TIMEOUT) -> int:
         """The least of all ranks' values. Every rank waits here for the others."""

@@ -14,11 +14,12 @@ from minispec.engine.batch import Batch
 from minispec.engine.device import backends, hardware, memory
 from minispec.engine.device.graphs import CudaRecorder, Graphs, Record
 from minispec.engine.device.limits import Limits, max_picks, model_len
-from minispec.engine.device.ranks import Ranks
+from minispec.engine.device.ranks import Ranks, launched_rank
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.architecture import read_architecture
-from minispec.engine.model.decoder import Decoder, Taps
+from minispec.engine.model.decoder import Taps
 from minispec.engine.model.files import ModelFiles, first_line
+from minispec.engine.model.formats import load_decoder
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.model.shard import Shard, check_divisible
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
@@ -53,10 +54,14 @@ class Runner:
         self._hidden_layers: tuple[int, ...] = ()
         self._all_logits = False
         self._beside = memory.needs_of(proposers)
-        weights = None if config.made_up else SafetensorsWeights(files)
-        self.ranks = ranks or (Ranks.form(config) if config.tensor_parallel_size > 1 else None)
+        size = config.tensor_parallel_size
+        # Ranks under torchrun meet first, and then download side by side. Our own start only once
+        # the download is done.
+        self.ranks = ranks or (Ranks.form(config) if launched_rank(size) == 0 else None)
         self._failure = ""
         try:
+            weights = None if config.made_up else SafetensorsWeights(files)
+            self.ranks = self.ranks or (Ranks.form(config) if size > 1 else None)
             self._load(config, weights)
         except BaseException:
             self.close()
@@ -197,7 +202,9 @@ class Runner:
             drafter = config.drafts_only
             remedy = "move it with --draft-device" if drafter else "raise --tensor-parallel-size"
             with memory.must_fit(f"{config.model} does not fit on {device}; {remedy}"):
-                self.model = Decoder(self.arch, weights or DummyWeights(device), kernels, shard)
+                self.model = load_decoder(
+                    self.arch, weights or DummyWeights(device), kernels, shard
+                )
             hardware.return_freed_memory()
             if device.type == "cpu":
                 hardware.use_huge_pages()
@@ -242,4 +249,4 @@ class Runner:
         torch.cuda.empty_cache()  # of the warm-up
 
     def _smallest(self, value: int) -> int:
-        return self.ranks.smallest(value) if self.ranks else value
+        return self.ranks.agree(value) if self.ranks else value

@@ -30,7 +30,7 @@ class Basis:
 
 
 class WeightsInBasis:
-    """The layers' weights, for a residual stream in `basis`.
+    """A model's weights, with those of its layers made for a residual stream in `basis`.
 
     A norm's weight belongs to the old channels, so it moves into the matrices that follow it.
     """
@@ -43,6 +43,8 @@ class WeightsInBasis:
         return name in self._weights
 
     def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
+        if not name.startswith("model.layers."):
+            return self._weights.read(name, shape, part)
         tensor, basis = self._weights.read(name, shape, part).float(), self._basis
         _, _, layer, block, *rest = name.split(".")
         if block not in NORMS:

@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from minispec.engine.device.attention import Attend, CacheShape
 from minispec.engine.model.architecture import Architecture
-from minispec.engine.model.basis import Basis, WeightsInBasis
 from minispec.engine.model.linear import Kernels, Linear
 from minispec.engine.model.mlp import Mixture, dense_mlp
 from minispec.engine.model.rotary import HeadNorm, pair_up, rotation_at
@@ -43,11 +42,9 @@ class Decoder:
         self.embedding, self.head = read_tables(arch, weights, kernels, self.vocabulary)
         hide = True if shard.rank else None  # None: unless there is a terminal
         progress = tqdm(range(arch.num_layers), "loading", leave=False, disable=hide, delay=2)
-        self.basis = Basis(arch.hidden_size) if kernels.packing == "int8" else None
-        of_layers = WeightsInBasis(weights, self.basis) if self.basis else weights
         self.layers = []
         for index in progress:
-            self.layers.append(Layer(arch, of_layers, kernels, shard, index))
+            self.layers.append(Layer(arch, weights, kernels, shard, index))
             torch.cuda.empty_cache()  # or the next weights would pin this layer's freed segments
         self.norm = kernels.norm(
             weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
@@ -64,8 +61,7 @@ class Decoder:
         taps: Taps | None = None,
     ) -> torch.Tensor:
         """The hidden states [tokens, hidden] of a flat batch."""
-        basis = self.basis
-        hidden = basis.enter(self._embed(tokens)) if basis else self._embed(tokens)
+        hidden = self.embed(tokens)
         rotation = rotation_at(positions, self.frequencies, self.arch.rope_scale)
         for layer in self.layers:
             if taps:
@@ -73,9 +69,7 @@ class Decoder:
             layer(hidden, rotation, attend)
         if taps:
             taps.take(len(self.layers), hidden)
-            if basis:
-                taps.states.copy_(basis.leave(taps.states))
-        return basis.leave(hidden) if basis else hidden
+        return hidden
 
     def empty_taps(self, layers: Sequence[int], tokens: int) -> Taps | None:
         if not layers:
@@ -87,12 +81,13 @@ class Decoder:
         """In float32, [rows, vocabulary]."""
         return self.shard.join(self.head(self.norm(hidden)), self.arch.vocab_size).float()
 
-    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         if self.shard.size == 1:
             return self.embedding[tokens].to(self.kernels.dtype)
         rows = tokens - self.vocabulary.start
         ours = rows.clamp(0, len(self.embedding) - 1)
-        return self.shard.sum(self.embedding[ours].to(self.kernels.dtype) * (ours == rows)[:, None])
+        embedded = self.embedding[ours].to(self.kernels.dtype)
+        return self.shard.sum(embedded.masked_fill_((ours != rows)[:, None], 0))
 
 
 def read_tables(
@@ -105,11 +100,7 @@ def read_tables(
     embedding = embedding if kernels.device.type == "cpu" else kernels.place(embedding)
     stored_head = "lm_head.weight" in weights or not arch.tied_head
     weight = weights.read("lm_head.weight", *table) if stored_head else embedding
-    if kernels.packing != "int8":
-        return embedding, kernels.linear(weight)
-    basis = Basis(arch.hidden_size)
-    head = kernels.linear(torch.cat([basis.enter(some) for some in weight.split(4096)]))
-    return embedding, lambda x: head(basis.enter(x))
+    return embedding, kernels.output_layer(weight)
 
 
 class Layer:

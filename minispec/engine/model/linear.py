@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from minispec.engine.model.basis import Basis
 from minispec.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,14 @@ class Kernels:
         if self.packing and not _overflows_float16(weight):  # packing would clip it
             return _pack_float16(weight.float(), bias)
         return functools.partial(F.linear, weight=self.place(weight), bias=bias)
+
+    def output_layer(self, weight: torch.Tensor) -> Linear:
+        """Draft heads borrow it, so it takes its input in the checkpoint's basis."""
+        if self.packing != "int8":
+            return self.linear(weight)
+        basis = Basis(weight.shape[1])
+        layer = self.linear(torch.cat([basis.enter(some) for some in weight.split(4096)]))
+        return lambda x: layer(basis.enter(x))
 
 
 def choose_kernels(device: torch.device, dtype: str, quantization: str | None) -> Kernels:

@@ -14,7 +14,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from queue import SimpleQueue
 
 from minispec.engine.core import Engine
@@ -174,7 +174,7 @@ class Stepper:
                 job.unfinished -= 1
         self._tell(grown)
 
-    def _tell(self, grown: Iterable[Job]) -> None:
+    def _tell(self, grown: Collection[Job]) -> None:
         for job in grown:
             if job.error is None:
                 with _blaming(job):

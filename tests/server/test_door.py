@@ -206,7 +206,7 @@ def test_a_request_that_outlasts_the_drain_is_told_why(make, engine):
     door.port.signals.first.set()
     assert list(stream)[-1]["error"]["message"] == "the server is shutting down"
     door.serving.result(PATIENCE_S)
-    engine.abort("http-0")
+    engine.abort("request-0")
 
 
 def test_a_page_can_pass_the_preflight_and_read_every_error(make):
@@ -230,13 +230,30 @@ def test_a_page_can_pass_the_preflight_and_read_every_error(make):
     assert call("/v1/models", "old") == call("/v1/models", "new") == (200, PAGE)
     assert call("/v1/models", "wrong") == (401, PAGE)
     assert call("/v1/models/other", "new") == (404, PAGE)
-    assert call("/v1/models", "new", "http://other.test") == (200, None)
+    assert call("/v1/models", "new", "http://other.test") == (403, None)
     assert call("/broken", "new") == (500, PAGE)
 
 
 def test_no_page_is_allowed_by_default(door):
     response = door.http.get(f"{door.url}/v1/models", headers={"Origin": PAGE})
-    assert response.is_success and "access-control-allow-origin" not in response.headers
+    assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": PAGE}, 403),
+        ({"Origin": "null", "Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Origin": PAGE, "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Origin": PAGE, "Host": "page.test"}, 200),
+        ({}, 200),
+    ],
+)
+def test_a_post_that_needs_no_preflight_runs_only_for_the_same_site(door, headers, status):
+    headers = {"Content-Type": "text/plain", **headers}
+    body = json.dumps({"prompt": "Hi", "max_tokens": 1})
+    response = door.http.post(f"{door.url}/v1/completions", content=body, headers=headers)
+    assert response.status_code == status
 
 
 @pytest.mark.parametrize(
@@ -417,7 +434,7 @@ def test_keys_and_salts_share_no_trials(make, trials):
 @pytest.mark.parametrize("keys", [None, "a", ["a", "a"]])
 def test_a_lone_tenant_has_no_salt_and_so_can_use_any_drafter(make, monkeypatch, keys):
     door = make(api_key=keys).serve()
-    submitted, go_on = hold(monkeypatch, door.worker, "submit")
+    submitted, go_on = hold(monkeypatch, door.worker, "open")
     go_on.set()
     door.http.headers["Authorization"] = "Bearer a"
     door.complete("Hi", 1)
@@ -437,7 +454,7 @@ def test_cached_tokens_can_be_left_out_of_usage(make):
 
 
 def test_the_engine_steps_between_the_prompts_that_it_adds_and_aborts(door, engine, monkeypatch):
-    monkeypatch.setattr(worker, "CHORES_S", 0)
+    monkeypatch.setattr(door.worker, "admission_s", 0)
     events = []
     for name in ("add_choices", "abort", "step_overlapped"):
         method = getattr(engine, name)

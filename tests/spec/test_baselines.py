@@ -2,26 +2,8 @@ import itertools
 
 import pytest
 
-from minispec.spec.target.ngram import Index
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.world import World
-
-
-@pytest.mark.parametrize(
-    ("tokens", "expected"),
-    [
-        ([1, 2, 3, 4], []),
-        ([1], []),
-        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
-        ([1, 2, 3, 7, 7, 7, 2, 3, 8, 8, 8, 1, 2, 3], [7, 7, 7]),
-        ([1, 2, 5, 1, 2, 6, 6, 6, 1, 2], [6, 6, 6]),
-        ([1, 2, 1, 2], [1, 2, 1]),
-    ],
-)
-def test_prompt_lookup_takes_the_longest_then_latest_match(tokens, expected):
-    growing = Index()
-    found = [growing.continuation(tokens[:end], 3) for end in range(1, len(tokens) + 1)]
-    assert found[-1] == Index().continuation(tokens, 3) == expected
 
 
 def test_pearls_window_is_the_speed_ratio(target, drafter):

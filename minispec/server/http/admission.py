@@ -10,7 +10,7 @@ from minispec.errors import RequestError
 from minispec.grammar_effort import Effort, Terms
 from minispec.params import SamplingParams
 from minispec.server.http import costs, limits
-from minispec.server.http.backend import Backend, CheckedPrompt, Job
+from minispec.server.http.backend import Backend, CheckedPrompt, HttpJob
 from minispec.server.http.budget import Claim
 from minispec.server.http.intake import Order
 from minispec.server.http.render import Renderer
@@ -25,7 +25,7 @@ class Client(NamedTuple):
 
 @dataclass(frozen=True)
 class Admitted:
-    job: Job
+    job: HttpJob
     renderer: Renderer
     claim: Claim
     fixed_bytes: int
@@ -78,7 +78,7 @@ def admit(order: Order, shared: Any, tenant: str, backend: Backend, claim: Claim
     new = _count_new_tokens(prompts, params)
     if params.ignore_eos:
         claim.check(held + costs.output(new, params))
-    job = Job(prompts, params.n * len(prompts), order.stream)
+    job = HttpJob(prompts, params.n * len(prompts), order.stream)
     admitted = Admitted(job, order.renderer, claim, held, params, new)
     admitted.claim_output(under_way=False)
     return admitted

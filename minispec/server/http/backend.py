@@ -2,27 +2,27 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+from minispec.engine.job import Job
 from minispec.outputs import RequestOutput
 from minispec.params import SamplingParams
 
 
-@dataclass(eq=False)
-class Job:
-    """The prompts of one HTTP request.
+class HttpJob(Job):
+    def __init__(self, prompts: Sequence[Any], num_sequences: int, streaming: bool) -> None:
+        super().__init__(prompts)
+        self.num_sequences = num_sequences
+        self.streaming = streaming
+        self.changed = asyncio.Event()
+        self.on_added: Callable[[RequestOutput, Any], None] = lambda *_: None
+        self.on_ended: Callable[[], None] = lambda: None
 
-    Readers follow `results` as they grow, so nothing queues up behind a slow one.
-    """
+    def added(self, result: RequestOutput, prompt: Any) -> None:
+        self.on_added(result, prompt)
 
-    prompts: Sequence[Any]  # as `Backend.check` returned them
-    num_sequences: int
-    streaming: bool
-    results: list[RequestOutput] = field(default_factory=list)  # empty until the engine has all
-    error: Exception | None = None
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    on_dropped: Callable[[], None] = lambda: None  # after `release`, once the engine has let go
+    def wake(self) -> None:
+        self.on_ended()
 
     @property
     def finished(self) -> bool:
@@ -57,7 +57,7 @@ class TextCodec(Protocol):
 
 
 class Backend(Protocol):
-    """`submit` and `release` belong to the event loop; any thread may use the rest."""
+    """`open` and `release` belong to the event loop; any thread may use the rest."""
 
     model: str
     max_model_len: int
@@ -76,10 +76,10 @@ class Backend(Protocol):
     def check(self, prompt: Mapping[str, Any], params: Any) -> CheckedPrompt:
         """Tokenize and validate, or raise RequestError. Takes what `check_params` returned."""
 
-    def submit(self, job: Job) -> None:
-        """Raises UnavailableError."""
+    def open(self, job: HttpJob) -> None:
+        """Hand a job to the engine, or raise UnavailableError."""
 
-    def release(self, job: Job) -> None:
+    def release(self, job: HttpJob) -> None:
         """Nobody reads this job any more. What is unfinished of it is aborted. Repeatable."""
 
     def health(self) -> dict[str, Any]:

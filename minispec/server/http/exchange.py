@@ -105,12 +105,12 @@ class Exchange(Response):
 
     async def _generate(self, admitted: Admitted, send: Send) -> None:
         job = admitted.job
-        self._backend.submit(job)
         self._claim.hold()
-        job.on_dropped = self._claim.let_go
+        job.on_ended = self._claim.let_go
         send_results = send_stream if job.streaming else send_whole
         accounting = asyncio.create_task(self._account(admitted))
         try:
+            self._backend.open(job)
             await send_results(job, admitted.renderer, self._lanes, send)
         finally:
             accounting.cancel()

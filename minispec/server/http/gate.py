@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minispec.server.http.failures import error_body
-from minispec.server.http.responses import json_response
+from minispec.server.http.responses import error_response, json_response
 
 State = Literal["loading", "ok", "draining", "dead"]
 REFUSALS = {
@@ -47,12 +48,29 @@ class Gate:
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     """Outermost, so that a preflight needs no API key and a page can read every error."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        # A browser sends a plain-text POST with no preflight, and only hides the answer.
+        if "*" in origins or not _is_foreign(Headers(scope=scope), origins):
+            await app(scope, receive, send)
+        else:
+            message = "this page's origin is not among the server's --allowed-origins"
+            await error_response(403, message)(scope, receive, send)
+
     if not origins:
-        return app
+        return guarded
     return CORSMiddleware(
-        app,
+        guarded,
         allow_origins=origins,
         allow_methods=["GET", "HEAD", "POST"],
         allow_headers=["*"],
         expose_headers=["Retry-After"],
     )
+
+
+def _is_foreign(headers: Headers, origins: Sequence[str]) -> bool:
+    """Whether another site's page sent it. One behind the same proxy is no other site."""
+    origin = headers.get("origin")
+    if origin is None or origin in origins or headers.get("sec-fetch-site") == "same-origin":
+        return False
+    return origin.partition("://")[2] != headers.get("host")

@@ -8,7 +8,7 @@ from fastapi import Response
 from starlette.types import Message, Send
 
 from minispec.errors import MinispecError
-from minispec.server.http.backend import Job
+from minispec.server.http.backend import HttpJob
 from minispec.server.http.failures import body_of, error_body, status_of
 from minispec.server.http.lanes import Lanes, take_slice
 from minispec.server.http.render import Renderer
@@ -33,7 +33,7 @@ def failure_response(error: Exception) -> Response:
     return response
 
 
-async def send_whole(job: Job, renderer: Renderer, lanes: Lanes, send: Send) -> None:
+async def send_whole(job: HttpJob, renderer: Renderer, lanes: Lanes, send: Send) -> None:
     """Raises the job's error, if at all, before it has sent anything."""
     while not job.finished:
         await _next_change(job)
@@ -52,7 +52,7 @@ async def send_pieces(pieces: Iterator[bytes], lanes: Lanes, send: Send) -> None
     await send(_body(data, more=False))
 
 
-async def send_stream(job: Job, renderer: Renderer, lanes: Lanes, send: Send) -> None:
+async def send_stream(job: HttpJob, renderer: Renderer, lanes: Lanes, send: Send) -> None:
     await send(_start(EVENTS))
     data = b""
     try:
@@ -74,7 +74,7 @@ async def send_stream(job: Job, renderer: Renderer, lanes: Lanes, send: Send) ->
     await send(_body(data + DONE, more=False))
 
 
-async def _next_change(job: Job) -> None:
+async def _next_change(job: HttpJob) -> None:
     await job.changed.wait()
     job.changed.clear()
     if job.error:

@@ -1,6 +1,7 @@
 """Builds the decoder for the format of its weights. The decoder itself knows of none."""
 
 import dataclasses
+import math
 
 import torch
 
@@ -16,7 +17,8 @@ from minispec.engine.model.weights import EMBEDDING, Weights
 def load_decoder(arch: Architecture, weights: Weights, kernels: Kernels, shard: Shard) -> Decoder:
     if kernels.packing != "int8":
         return Decoder(arch, weights, kernels, shard)
-    if not weights.read(EMBEDDING, (arch.vocab_size, arch.hidden_size)).sum().isfinite():
+    extremes = weights.read(EMBEDDING, (arch.vocab_size, arch.hidden_size)).aminmax()
+    if not all(map(math.isfinite, extremes)):
         kernels = GuardedKernels(**dataclasses.asdict(kernels))
     return DecoderInBasis(arch, weights, kernels, shard)
 

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from minispec.drafts import Draft
-from minispec.errors import CheckpointError, ConfigError, MinispecError, RequestError
-from minispec.outputs import CompletionOutput, GenerationError, OutputPiece, RequestOutput
-from minispec.params import SamplingParams
+from minispec.api.drafts import Draft
+from minispec.api.errors import CheckpointError, ConfigError, MinispecError, RequestError
+from minispec.api.outputs import CompletionOutput, GenerationError, OutputPiece, RequestOutput
+from minispec.api.params import SamplingParams
 
 if TYPE_CHECKING:
     from minispec.engine.acceptance import Trial

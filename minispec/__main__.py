@@ -4,8 +4,8 @@ import argparse
 import importlib
 import sys
 
-from minispec.command import version
-from minispec.flags import Parser, run_command
+from minispec.cli.command import version
+from minispec.cli.flags import Parser, run_command
 
 COMMANDS = {
     "serve": ("minispec.target", "serve a model, with or without drafts"),

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
+from minispec.config.plugins import is_plugin
+from minispec.config.settings import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware
 from minispec.engine.device.memory import divide_gpu, needs_of
@@ -14,7 +15,6 @@ from minispec.engine.proposer import Proposer
 from minispec.net.addresses import is_local
 from minispec.net.security import default_keys, read_keys
 from minispec.net.transport import Dialer, Listener
-from minispec.plugins import is_plugin
 from minispec.spec.drafter.service import DraftService
 from minispec.spec.heads.load import names_head
 from minispec.spec.heads.proposer import HeadProposer

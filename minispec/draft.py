@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from minispec.children import exit_with_parent
-from minispec.command import ServerParser
-from minispec.config import MAX_NAME_CHARS, DrafterConfig, EngineConfig, ServerConfig
-from minispec.errors import MinispecError
-from minispec.flags import from_flags, run_command
+from minispec.api.errors import MinispecError
+from minispec.cli.command import ServerParser
+from minispec.cli.flags import from_flags, run_command
+from minispec.config.settings import MAX_NAME_CHARS, DrafterConfig, EngineConfig, ServerConfig
+from minispec.engine.children import exit_with_parent
 from minispec.server.signals import exit_on_signal
 
 log = logging.getLogger("minispec.draft")  # `__name__` may be `__main__`

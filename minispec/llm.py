@@ -6,20 +6,20 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self
 
+from minispec.api.errors import ConfigError, MinispecError, RequestError
+from minispec.api.messages import for_template
+from minispec.api.options import is_kind
+from minispec.api.outputs import GenerationError, OutputPiece, RequestOutput
+from minispec.api.params import SamplingParams
 from minispec.assemble import build_target
-from minispec.chat import for_template
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device.follower import follow_if_launched
 from minispec.engine.job import Job
 from minispec.engine.proposer import Proposer
 from minispec.engine.stepper import CLOSED, Stepper
 from minispec.engine.text.prompts import Checked, CheckedParams, Prompt
-from minispec.errors import ConfigError, MinispecError, RequestError
-from minispec.options import is_kind
-from minispec.outputs import GenerationError, OutputPiece, RequestOutput
-from minispec.params import SamplingParams
-from minispec.waiting import AsyncStreamJob, BlockingJob, PieceReader, ProgressJob, StreamJob
+from minispec.engine.waiting import AsyncStreamJob, BlockingJob, PieceReader, ProgressJob, StreamJob
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]

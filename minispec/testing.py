@@ -13,12 +13,12 @@ import torch
 import transformers
 from scipy import stats
 
+from minispec.api.errors import MinispecError
+from minispec.api.params import SamplingParams
 from minispec.assemble import build_target
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.acceptance import AcceptanceRule
 from minispec.engine.core import Engine
-from minispec.errors import MinispecError
-from minispec.params import SamplingParams
 
 THRESHOLD = 1e-3  # a sound rule's p-value falls below it once in a thousand seeds
 VOCAB_SIZE = 20  # more tokens than a draft's q can hold

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from minispec.command import KEY_VARIABLES
+from minispec.cli.command import KEY_VARIABLES
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
 from tests.support import models

@@ -5,12 +5,12 @@ F16 for the target, and Q8_0 to match an int8 drafter. Three copies of the targe
 at most.
 """
 
+from minispec.api.errors import ConfigError
 from minispec.bench.client import Endpoint
 from minispec.bench.methods import split_methods
 from minispec.bench.rig import Contender, Rig
 from minispec.bench.run import Benchmark, benchmark_parser
-from minispec.errors import ConfigError
-from minispec.flags import run_command
+from minispec.cli.flags import run_command
 
 PEERS = ("llama.cpp", "llama.cpp-draft")
 GREEDY = {"cache_prompt": False, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}

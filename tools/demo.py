@@ -14,8 +14,8 @@ import torch
 
 from minispec.bench.processes import Server
 from minispec.bench.workloads import BUILT_IN
+from minispec.cli.flags import Parser, run_command
 from minispec.engine.model.linear import has_packed_kernels
-from minispec.flags import Parser, run_command
 
 
 def stream(target: Server, question: str, speculative: bool, max_tokens: int) -> dict:

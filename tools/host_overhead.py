@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from minispec import LLM, SamplingParams
 from minispec.bench.report import table
-from minispec.curves import curve, parse_points
-from minispec.flags import Parser, parse_counts, run_command
+from minispec.cli.flags import Parser, parse_counts, run_command
+from minispec.config.curves import curve, parse_points
 from minispec.spec.target.local import LocalProposer
 
 MODEL = str(Path(__file__).parent / "configs" / "simulated")

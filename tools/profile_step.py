@@ -8,10 +8,10 @@ import psutil
 import torch
 
 from minispec import SamplingParams
-from minispec.config import EngineConfig
+from minispec.cli.flags import Parser, from_flags, run_command
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
-from minispec.flags import Parser, from_flags, run_command
 
 
 def outside_ms(engine: Engine, streams: int, context: int) -> float:

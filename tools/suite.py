@@ -8,13 +8,13 @@ import argparse
 import asyncio
 import dataclasses
 
+from minispec.api.errors import ConfigError
 from minispec.bench import client, report
 from minispec.bench.measure import measure
 from minispec.bench.methods import METHODS
 from minispec.bench.rig import Contender, Rig
 from minispec.bench.run import Benchmark, benchmark_parser
-from minispec.errors import ConfigError
-from minispec.flags import run_command
+from minispec.cli.flags import run_command
 from tools.compare_peers import add_peer_flags, peer
 
 AUTO = ("plain", "standalone-auto", "auto")

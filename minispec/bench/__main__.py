@@ -5,14 +5,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from minispec.api.errors import ConfigError
 from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
 from minispec.bench.deployment import PlanConfig
 from minispec.bench.report import is_simulated, table
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
-from minispec.errors import ConfigError
-from minispec.flags import Parser, from_flags, run_command
+from minispec.cli.flags import Parser, from_flags, run_command
 
 
 def run(args: argparse.Namespace) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 import msgspec
 
+from minispec.api.errors import MinispecError
 from minispec.bench.loopback import LoopbackTransport
-from minispec.errors import MinispecError
 
 Body = dict[str, Any]
 

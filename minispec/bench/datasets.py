@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 Messages = list[dict[str, str]]
 

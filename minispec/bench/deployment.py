@@ -4,14 +4,14 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from minispec.api.errors import ConfigError
+from minispec.api.options import option
 from minispec.bench import roofline
 from minispec.bench.roofline import CARDS, Roofline
 from minispec.bench.simulate import System
 from minispec.bench.traces import read_trace
-from minispec.config import Config
-from minispec.curves import Curve, curve, parse_points
-from minispec.errors import ConfigError
-from minispec.options import option
+from minispec.config.curves import Curve, curve, parse_points
+from minispec.config.settings import Config
 from minispec.spec.policy import POLICIES
 
 METHODS = ("plain", "standalone", *POLICIES)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import httpx
 from tqdm import tqdm
 
+from minispec.api.errors import MinispecError
 from minispec.bench import client
 from minispec.bench.client import Answer, Body
 from minispec.bench.rig import Contender
 from minispec.bench.text import printable
-from minispec.errors import MinispecError
 
 USER_PROMPT_TOKENS = USER_TOKENS = 16
 WARM_UP_TOKENS = 4

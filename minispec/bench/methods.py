@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from minispec.config import EngineConfig, SpeculativeConfig
-from minispec.errors import ConfigError
-from minispec.plugins import is_plugin, load_class
+from minispec.api.errors import ConfigError
+from minispec.config.plugins import is_plugin, load_class
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.spec.policy import POLICIES, make_policy
 
 METHODS = ("plain", "standalone", "standalone-auto", "ngram", *POLICIES)

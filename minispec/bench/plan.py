@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from minispec.api.errors import ConfigError
 from minispec.bench.deployment import METHODS, Deployment, PlanConfig, deployments
 from minispec.bench.methods import Method, split_methods
 from minispec.bench.report import Row
 from minispec.bench.simulate import System, simulate
-from minispec.errors import ConfigError
-from minispec.flags import parse_counts
-from minispec.plugins import describe_error, is_plugin
+from minispec.cli.flags import parse_counts
+from minispec.config.plugins import describe_error, is_plugin
 from minispec.spec.policy import make_policy
 
 CHOOSE_THEIR_LENGTH = ("plain", "pearl", "auto")

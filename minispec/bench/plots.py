@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from minispec.api.errors import ConfigError
 from minispec.bench.report import Row
 from minispec.bench.text import printable
 from minispec.bench.timeline import Timeline
 from minispec.bench.traces import TracedRound
-from minispec.errors import ConfigError
 
 COLOURS = {
     "reading a prompt": "#bbbbbb",

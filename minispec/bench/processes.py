@@ -14,9 +14,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from minispec.api.errors import MinispecError
 from minispec.bench.report import writing
-from minispec.command import KEY_VARIABLES
-from minispec.errors import MinispecError
+from minispec.cli.command import KEY_VARIABLES
 
 START_S = 3600  # the first start may download a model
 CAUSE = "cause: "  # starts a line of the log that says why an engine died

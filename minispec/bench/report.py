@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
+from minispec.api.errors import ConfigError
 from minispec.bench.text import markdown
-from minispec.errors import ConfigError
 
 VERSION = 1
 RESULTS = "results.json"

@@ -15,8 +15,8 @@ from minispec.bench.client import Endpoint
 from minispec.bench.methods import Method
 from minispec.bench.processes import Server, usable_cores
 from minispec.bench.relay import Relay
-from minispec.config import EngineConfig, SpeculativeConfig
-from minispec.flags import to_flags
+from minispec.cli.flags import to_flags
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 
 
 @dataclass

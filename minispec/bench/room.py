@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from minispec.api.errors import ConfigError
 from minispec.assemble import build_proposer, share_gpu
 from minispec.bench.methods import Method
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config.plugins import is_plugin
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.device import hardware
 from minispec.engine.proposer import Proposer
-from minispec.errors import ConfigError
-from minispec.plugins import is_plugin
 
 Settings = dict[str, Any]  # of a SpeculativeConfig
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minispec.api.errors import ConfigError
+from minispec.api.options import option
 from minispec.bench import report
 from minispec.bench.client import Body, Endpoint
 from minispec.bench.measure import Progress, measure, turns
@@ -15,11 +17,9 @@ from minispec.bench.methods import METHODS, Method, split_methods
 from minispec.bench.rig import Contender, Rig
 from minispec.bench.traces import TracedRound, read_trace
 from minispec.bench.workloads import Workload, add_workload_flags, workloads_from_flags
-from minispec.config import Config, EngineConfig, SpeculativeConfig
-from minispec.curves import parse_points
-from minispec.errors import ConfigError
-from minispec.flags import Parser, from_flags, parse_counts
-from minispec.options import option
+from minispec.cli.flags import Parser, from_flags, parse_counts
+from minispec.config.curves import parse_points
+from minispec.config.settings import Config, EngineConfig, SpeculativeConfig
 
 SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 

@@ -17,15 +17,15 @@ from typing import Any
 import torch
 from fastapi import Request, Response
 
+from minispec.api.errors import ConfigError, MinispecError
 from minispec.assemble import build_proposer
 from minispec.bench.processes import CAUSE
 from minispec.bench.room import proposers
-from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.cli.flags import Parser, from_flags, run_command
+from minispec.config.plugins import describe_error
+from minispec.config.settings import EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
-from minispec.errors import ConfigError, MinispecError
-from minispec.flags import Parser, from_flags, run_command
-from minispec.plugins import describe_error
 from minispec.server.http.responses import json_response
 from minispec.server.http.routes import create_app
 from minispec.server.lifecycle import claim_port, serve

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from minispec.config import SpeculativeConfig
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
+from minispec.api.params import SamplingParams
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.proposer import Outcome, Step
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
@@ -25,7 +26,6 @@ from minispec.kvcache.table import BlockTable
 from minispec.net import messages
 from minispec.net.messages import Hello, Replies, Reply, Updates
 from minispec.net.transport import Delivery
-from minispec.params import SamplingParams
 from minispec.spec.plan import Policy
 from minispec.spec.target.remote import RemoteProposer
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 from minispec.spec.target.trace import VERSION
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from minispec.api.errors import ConfigError
+from minispec.api.options import option
 from minispec.bench.datasets import Messages, Row, read_rows
 from minispec.bench.text import printable
-from minispec.config import Config
-from minispec.errors import ConfigError
-from minispec.flags import Parser, from_flags
-from minispec.options import option
+from minispec.cli.flags import Parser, from_flags
+from minispec.config.settings import Config
 
 if TYPE_CHECKING:
     from minispec.engine.text.tokenizer import Tokenizer

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from minispec.drafts import ROOT, Draft
+from minispec.api.drafts import ROOT, Draft
+from minispec.api.errors import MinispecError
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.request import Request
 from minispec.engine.sampling.rows import Filters, row_settings
 from minispec.engine.verify import NOT_NUMBERS, Verification
 from minispec.engine.work import Work
-from minispec.errors import MinispecError
 
 
 class Trial(NamedTuple):

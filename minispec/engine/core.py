@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from minispec.config import EngineConfig
-from minispec.drafts import MAX_TREE_NODES, BadProposalError, check_proposal
+from minispec.api.drafts import MAX_TREE_NODES, BadProposalError, check_proposal
+from minispec.api.errors import RequestError
+from minispec.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from minispec.api.params import SamplingParams
+from minispec.config.settings import EngineConfig
 from minispec.engine.acceptance import AcceptanceRule, RuledVerification
 from minispec.engine.batch import Move
 from minispec.engine.device import collector
@@ -29,11 +32,8 @@ from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.text.tokenizer import Tokenizer
 from minispec.engine.verify import NOT_NUMBERS, Verdict, Verification
 from minispec.engine.work import Work, batch_of
-from minispec.errors import RequestError
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
-from minispec.outputs import CompletionOutput, Logprobs, RequestOutput
-from minispec.params import SamplingParams
 
 log = logging.getLogger(__name__)
 

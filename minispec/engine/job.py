@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minispec.outputs import RequestOutput
+from minispec.api.outputs import RequestOutput
 
 
 class Job:

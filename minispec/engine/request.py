@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from minispec.drafts import Draft, depths
+from minispec.api.drafts import Draft, depths
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.table import BlockTable
 

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from minispec.config import EngineConfig
+from minispec.api.errors import ConfigError, UnavailableError
+from minispec.api.options import is_kind
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device import backends, hardware, memory
 from minispec.engine.device.graphs import CudaRecorder, Graphs, Record
@@ -25,8 +27,6 @@ from minispec.engine.model.shard import Shard, check_divisible
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
 from minispec.engine.proposer import Proposer
 from minispec.engine.states import Seen
-from minispec.errors import ConfigError, UnavailableError
-from minispec.options import is_kind
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from queue import SimpleQueue
 
+from minispec.api.errors import MinispecError
+from minispec.api.outputs import RequestOutput
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
 from minispec.engine.text.completion import Completion
-from minispec.errors import MinispecError
-from minispec.outputs import RequestOutput
 
 log = logging.getLogger(__name__)
 

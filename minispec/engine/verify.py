@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from minispec.drafts import accepted_path
+from minispec.api.drafts import accepted_path
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.request import Request
 from minispec.engine.sampling.penalties import adjust

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from minispec.drafts import ROOT
+from minispec.api.drafts import ROOT
 from minispec.engine.batch import Batch, Span, View
 from minispec.engine.request import Request
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 IPC = "ipc://"
 

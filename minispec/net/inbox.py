@@ -7,7 +7,7 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.net.messages import Replies, Reply, Updates
 
 T = TypeVar("T")

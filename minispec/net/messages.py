@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from minispec.drafts import MAX_BRANCHES, Count, Draft
+from minispec.api.drafts import MAX_BRANCHES, Count, Draft
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20

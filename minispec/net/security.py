@@ -12,7 +12,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 from minispec.net.addresses import is_local, socket_file
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 from minispec.net.addresses import endpoint_to_dial, is_local, is_own, listen_at, socket_file
 from minispec.net.messages import MAX_MESSAGE_BYTES
 from minispec.net.security import Keys, check_listen_address, default_keys, mismatch_advice

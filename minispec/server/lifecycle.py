@@ -16,9 +16,9 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
-from minispec.config import ServerConfig
+from minispec.api.errors import ConfigError, MinispecError
+from minispec.config.settings import ServerConfig
 from minispec.engine import openmp
-from minispec.errors import ConfigError, MinispecError
 from minispec.server.http import limits
 from minispec.server.http.connections import Connection
 from minispec.server.http.gate import Gate, with_cors

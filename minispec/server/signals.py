@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import psutil
 
-from minispec.children import end_children
+from minispec.engine.children import end_children
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 LAST_WORDS_S = 0.5  # for open requests to get their errors

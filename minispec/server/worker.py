@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
-from minispec.config import ServerConfig
+from minispec.api.errors import UnavailableError
+from minispec.api.params import SamplingParams
+from minispec.config.settings import ServerConfig
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
 from minispec.engine.stepper import Stepper
 from minispec.engine.text.logprobs import Packed
 from minispec.engine.text.prompts import Checked, CheckedParams
-from minispec.errors import UnavailableError
-from minispec.params import SamplingParams
 from minispec.server.http.backend import HttpJob
 from minispec.server.metrics import Monitor
 from minispec.spec.drafter.service import DraftService

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minispec.drafts import ROOT, Draft
+from minispec.api.drafts import ROOT, Draft
 
 BINS = 10
 FADE = 0.985  # a round: old evidence counts for less, so that a poor drafter gets another chance

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.spec.calibration import Ratio
 
 # A match's chance of going on by its least length, before any evidence. Shorter ones are no help.

@@ -7,7 +7,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
-from minispec.drafts import ROOT, Draft
+from minispec.api.drafts import ROOT, Draft
 
 T = TypeVar("T")
 

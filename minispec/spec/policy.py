@@ -1,7 +1,7 @@
 """The paper's policies, and every policy's name."""
 
-from minispec.errors import ConfigError
-from minispec.plugins import instantiate, is_plugin
+from minispec.api.errors import ConfigError
+from minispec.config.plugins import instantiate, is_plugin
 from minispec.spec.auto import Auto
 from minispec.spec.baselines import MineDraft, Pearl
 from minispec.spec.plan import Measurements, Plan, Policy

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from minispec.api.errors import MinispecError
 from minispec.bench.client import Endpoint, load
-from minispec.errors import MinispecError
 
 EVENTS = (
     'data: {"choices": [{"text": "caf"}]}\n\n'

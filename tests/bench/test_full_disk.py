@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from minispec import LLM, SamplingParams
+from minispec.api.errors import ConfigError
 from minispec.bench import report
 from minispec.bench.__main__ import main
 from minispec.bench.processes import Server
 from minispec.bench.traces import read_trace
-from minispec.errors import ConfigError
 from minispec.spec.target.trace import Trace
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "v1"

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from minispec.api.errors import ConfigError
 from minispec.bench.deployment import PlanConfig
 from minispec.bench.plan import (
     ordinary_throughput,
@@ -14,9 +15,8 @@ from minispec.bench.plan import (
     throughput,
 )
 from minispec.bench.simulate import System, simulate
-from minispec.config import DrafterConfig
-from minispec.curves import curve
-from minispec.errors import ConfigError
+from minispec.config.curves import curve
+from minispec.config.settings import DrafterConfig
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import POLICIES
 from tests.support.engines import greedy

@@ -15,11 +15,11 @@ import pytest
 from PIL import Image
 
 from minispec import LLM, SamplingParams
+from minispec.api.errors import ConfigError, MinispecError
 from minispec.bench.__main__ import main
 from minispec.bench.methods import METHODS
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
-from minispec.errors import ConfigError, MinispecError
 from tests.bench.test_text import cells_of
 from tests.heads.support import head_files, save_head
 from tests.support.servers import Server, eventually

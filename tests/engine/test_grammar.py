@@ -15,13 +15,13 @@ import torch
 from tokenizers import Tokenizer
 
 from minispec import RequestError, SamplingParams
+from minispec.api.errors import UnavailableError
+from minispec.api.grammar_effort import Effort, MoreEffortError, Terms
 from minispec.engine.proposer import Proposer
 from minispec.engine.sampling import constraint, masks
 from minispec.engine.sampling.masks import apply_masks
 from minispec.engine.text import grammar_trial
 from minispec.engine.text.grammar_trial import GrammarError
-from minispec.errors import UnavailableError
-from minispec.grammar_effort import Effort, MoreEffortError, Terms
 from tests.engine.test_batching import READS, Operations
 from tests.support.engines import TreeOracle, generate, make_engine, random_prompts
 from tests.support.grammars import FORMS, SCHEMA, compiled_at_once

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from minispec import LLM, ConfigError, SamplingParams
 from minispec.assemble import share_gpu
-from minispec.command import ServerParser
-from minispec.config import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.cli.command import ServerParser
+from minispec.cli.flags import from_flags
+from minispec.config.settings import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware, memory
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner import Runner
-from minispec.flags import from_flags
 from minispec.server.http.routes import create_app
 from minispec.server.worker import Worker
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from minispec import LLM, ConfigError
-from minispec.errors import UnavailableError
+from minispec.api.errors import UnavailableError
 from tests.support.engines import (
     EXACT,
     TreeOracle,

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
-from minispec.config import EngineConfig
+from minispec.api.errors import MinispecError, UnavailableError
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch, Move, View
 from minispec.engine.device import ranks as ranks_module
 from minispec.engine.device.ranks import NO_TIMEOUT, Ranks, decode, encode
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner import Runner
-from minispec.errors import MinispecError, UnavailableError
 from tests.support.servers import PATIENCE_S
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from minispec import LLM, ConfigError, Proposer
-from minispec.config import EngineConfig
+from minispec.config.settings import EngineConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import collector, memory, simulated
 from minispec.engine.device.simulated import PREFERRED_TOKEN

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
+from minispec.api.errors import RequestError
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hi"}]
 EACH = "{% for m in messages %}BODY{% endfor %}"

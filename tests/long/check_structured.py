@@ -8,9 +8,9 @@ from unittest import mock
 import jsonschema
 
 from minispec import LLM, SamplingParams
+from minispec.cli.flags import Parser, run_command
 from minispec.engine.proposer import Proposer
 from minispec.engine.sampling import penalties
-from minispec.flags import Parser, run_command
 from tests.long.schemas import VARIED
 
 

@@ -5,7 +5,7 @@ import argparse
 from minispec.bench.plan import ordinary_throughput, parallel_throughput
 from minispec.bench.report import table
 from minispec.bench.simulate import System, simulate
-from minispec.curves import curve
+from minispec.config.curves import curve
 from minispec.spec.plan import Measurements
 from minispec.spec.policy import POLICIES
 

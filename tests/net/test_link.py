@@ -16,7 +16,7 @@ import pytest
 import zmq
 
 from minispec import ConfigError
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.net import inbox, logbook, messages, transport
 from minispec.net import link as link_module
 from minispec.net.link import Link

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from minispec.config import ServerConfig
-from minispec.errors import RequestError
+from minispec.api.errors import RequestError
+from minispec.config.settings import ServerConfig
 from minispec.server.http import body, schemas
 from minispec.server.http.failures import FieldError
 from minispec.server.http.schemas import ChatBody, CompletionBody, DetokenizeBody

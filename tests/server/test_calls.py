@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minispec.config import ServerConfig
+from minispec.api.errors import RequestError
+from minispec.config.settings import ServerConfig
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.errors import RequestError
 from minispec.server.http.calls import BareJson, Hermes
 from minispec.server.http.reasoning import ReasoningSplitter
 from minispec.server.http.schemas import ChatBody

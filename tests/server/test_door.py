@@ -13,14 +13,14 @@ from types import SimpleNamespace
 import pytest
 
 from minispec import SamplingParams
-from minispec.config import EngineConfig, ServerConfig
+from minispec.api.grammar_effort import QUICK_S, Effort
+from minispec.api.outputs import Logprob, RequestOutput
+from minispec.config.settings import EngineConfig, ServerConfig
 from minispec.engine import scheduler
 from minispec.engine.core import Engine
 from minispec.engine.text import logprobs
 from minispec.engine.text.grammar_trial import TooSlowError, Trial
 from minispec.engine.text.prompts import Checked
-from minispec.grammar_effort import QUICK_S, Effort
-from minispec.outputs import Logprob, RequestOutput
 from minispec.server import lifecycle, worker
 from minispec.server.http import connections, costs, exchange, lanes, limits
 from minispec.server.http.routes import create_app

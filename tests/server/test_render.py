@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from minispec.api.outputs import CompletionOutput, GenerationError, Logprob, RequestOutput
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.outputs import CompletionOutput, GenerationError, Logprob, RequestOutput
 from minispec.server.http.choices import ChatRenderer, CompletionRenderer
 from minispec.server.http.reply import Reply
 from minispec.server.http.schemas import ChatBody, CompletionBody

@@ -12,7 +12,7 @@ from tests.support.servers import PATIENCE_S, eventually, has_ended
 
 HALF_STARTED = """
 import ctypes, signal, subprocess, sys, time
-from minispec.children import scratch_folder
+from minispec.engine.children import scratch_folder
 from minispec.net.transport import Listener
 from minispec.server.signals import Signals
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from minispec import Draft, Offer, Plan
-from minispec.config import DrafterConfig, SpeculativeConfig
-from minispec.curves import curve
+from minispec.config.curves import curve
+from minispec.config.settings import DrafterConfig, SpeculativeConfig
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.blocks import BlockPool

@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from minispec import SamplingParams
-from minispec.config import DrafterConfig
+from minispec.config.settings import DrafterConfig
 from minispec.engine.text.grammar_trial import Trial
 from minispec.engine.work import Work
 from minispec.net.messages import Settings, Update, Updates

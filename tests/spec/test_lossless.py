@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minispec import Draft, Plan, Proposer
-from minispec.config import DrafterConfig
+from minispec.config.settings import DrafterConfig
 from minispec.engine.sampling import picks
 from minispec.spec import auto
 from minispec.spec.calibration import Calibration

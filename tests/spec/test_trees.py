@@ -5,8 +5,8 @@ import heapq
 import pytest
 
 from minispec import Draft, Plan
-from minispec.config import DrafterConfig
-from minispec.drafts import depths
+from minispec.api.drafts import depths
+from minispec.config.settings import DrafterConfig
 from minispec.net.messages import Branch
 from minispec.spec.calibration import Calibration
 from minispec.spec.drafter.session import Session

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from minispec.config import EngineConfig
+from minispec.config.settings import EngineConfig
 from minispec.engine.device.attention import CacheShape
 from minispec.engine.device.backends import choose_backend
 from minispec.engine.model.linear import Kernels

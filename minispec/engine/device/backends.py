@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from minispec.config import EngineConfig
+from minispec.api.errors import ConfigError
+from minispec.config.settings import EngineConfig
 from minispec.engine.device import hardware
 from minispec.engine.device.attention import Attention, CacheShape
 from minispec.engine.device.sdpa import SdpaAttention
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.mlp import Mixture
-from minispec.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

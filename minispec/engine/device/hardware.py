@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 MADV_COLLAPSE = 25
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minispec.drafts import MAX_TREE_NODES
+from minispec.api.drafts import MAX_TREE_NODES
 from minispec.engine.batch import Batch
 
 MAX_SPLITS = 32

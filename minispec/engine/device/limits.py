@@ -4,9 +4,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from minispec.config import EngineConfig
+from minispec.api.errors import CheckpointError, ConfigError
+from minispec.config.settings import EngineConfig
 from minispec.engine.model.architecture import Architecture
-from minispec.errors import CheckpointError, ConfigError
 
 MIN_PICKS = 1024  # rows of logits that a step may sample from, however few its sequences
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from minispec.config import EngineConfig
+from minispec.api.errors import ConfigError
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device import backends, hardware
 from minispec.engine.device.attention import CacheShape
@@ -24,7 +25,6 @@ from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.proposer import Proposer
 from minispec.engine.scheduler import SCORING_TOKENS
-from minispec.errors import ConfigError
 
 CPU_POOL_SHARE = 0.3  # of the memory left after loading, so that two servers fit on one machine
 SAMPLING_COPIES, DRAFTING_COPIES = 4, 2  # of the float32 logits, at the peak

@@ -17,14 +17,14 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from minispec.children import Child, scratch_folder
-from minispec.config import EngineConfig
-from minispec.drafts import MAX_TREE_NODES
+from minispec.api.drafts import MAX_TREE_NODES
+from minispec.api.errors import ConfigError, MinispecError
+from minispec.cli.flags import to_flags
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch, Move, Span, View
+from minispec.engine.children import Child, scratch_folder
 from minispec.engine.model.files import first_line
 from minispec.engine.model.shard import Shard
-from minispec.errors import ConfigError, MinispecError
-from minispec.flags import to_flags
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a frozen rank; gloo notices a killed one at once
 NO_TIMEOUT = timedelta(days=365)  # for downloads, loading, and an idle engine's next batch

@@ -11,15 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from minispec.config import EngineConfig
-from minispec.curves import curve, parse_points
+from minispec.api.errors import ConfigError
+from minispec.config.curves import curve, parse_points
+from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device.transfer import Download
 from minispec.engine.model.decoder import Taps
 from minispec.engine.model.weights import Weights
 from minispec.engine.proposer import Proposer
 from minispec.engine.runner import Runner
-from minispec.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from minispec.api.errors import CheckpointError, RequestError
+from minispec.api.params import SamplingParams
 from minispec.engine.model.files import ModelFiles
-from minispec.errors import CheckpointError, RequestError
-from minispec.params import SamplingParams
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")

@@ -13,8 +13,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from minispec.config import EngineConfig
-from minispec.errors import CheckpointError
+from minispec.api.errors import CheckpointError
+from minispec.config.settings import EngineConfig
 
 CONFIG = "config.json"
 GGUF = "is in the GGUF format, which is not supported; use the model's safetensors checkpoint"

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from minispec.api.errors import ConfigError
 from minispec.engine.model.basis import Basis
-from minispec.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from minispec.api.errors import ConfigError
 from minispec.engine.model.architecture import Architecture
-from minispec.errors import ConfigError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
+from minispec.api.errors import CheckpointError
 from minispec.engine.model.files import CONFIG, ModelFiles, refuse_lfs_pointer
-from minispec.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from minispec.params import SamplingParams
+from minispec.api.params import SamplingParams
 
 # An entry of the table. Float32 holds the ids and counts exactly.
 FIELDS = TOKEN, SEEN, COUNT, BIAS, BANNED = range(5)  # COUNT is in the output alone

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.rows import Filters, row_settings

@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from minispec.api.params import SamplingParams
 from minispec.engine.sampling.constraint import Constraint
 from minispec.engine.sampling.history import History
 from minispec.engine.text.grammar import Grammar
-from minispec.params import SamplingParams
 
 # The row of a request, and its layout for `struct`, which packs one far sooner than NumPy does.
 SETTINGS = np.dtype(

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minispec.api.outputs import CompletionOutput, RequestOutput
 from minispec.engine.request import Request
 from minispec.engine.text import logprobs
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.outputs import CompletionOutput, RequestOutput
 
 
 class Completion:

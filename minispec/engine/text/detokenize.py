@@ -4,8 +4,8 @@ import bisect
 import codecs
 from collections.abc import Sequence
 
+from minispec.api.params import THOUGHT_TAGS, SamplingParams
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.params import THOUGHT_TAGS, SamplingParams
 
 OPEN, CLOSE = THOUGHT_TAGS
 

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
+from minispec.api.errors import RequestError, UnavailableError
+from minispec.api.grammar_effort import QUICK_S, TERMS, Effort, MoreEffortError, Terms
+from minispec.api.params import FORMS, StructuredOutputs
 from minispec.engine.text.grammar_source import check_size, write_source
 from minispec.engine.text.grammar_trial import (
     MAX_COMPILE_S,
@@ -20,9 +23,6 @@ from minispec.engine.text.grammar_trial import (
     Trial,
     new_matcher,
 )
-from minispec.errors import RequestError, UnavailableError
-from minispec.grammar_effort import QUICK_S, TERMS, Effort, MoreEffortError, Terms
-from minispec.params import FORMS, StructuredOutputs
 
 if TYPE_CHECKING:  # it imports torch, which `bench plan` and `--help` do without
     from minispec.engine.text.tokenizer import Tokenizer

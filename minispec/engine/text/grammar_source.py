@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from llguidance import regex_to_lark
 
+from minispec.api.params import JSON_ON_ONE_LINE, JSON_WHITESPACE, THOUGHT_TAGS, StructuredOutputs
 from minispec.engine.text.grammar_trial import GrammarError
-from minispec.params import JSON_ON_ONE_LINE, JSON_WHITESPACE, THOUGHT_TAGS, StructuredOutputs
 
 if TYPE_CHECKING:  # it imports torch, which `bench plan` and `--help` do without
     from minispec.engine.text.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from minispec.api.outputs import Logprob, Logprobs
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.outputs import Logprob, Logprobs
 
 
 def summarise(logprobs: torch.Tensor, tokens: torch.Tensor, top: int) -> torch.Tensor:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minispec.api.errors import RequestError
+from minispec.api.options import is_kind
+from minispec.api.params import SamplingParams
 from minispec.engine.text.grammar import Grammar, GrammarCompiler
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.errors import RequestError
-from minispec.options import is_kind
-from minispec.params import SamplingParams
 
 # A dict holds `prompt` or `prompt_token_ids`. It may hold `add_special_tokens`, `cache_salt` and
 # `truncate_prompt_tokens`.

@@ -16,8 +16,8 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from minispec.chat import ToolsNotShownError
-from minispec.errors import RequestError
+from minispec.api.errors import RequestError
+from minispec.api.messages import ToolsNotShownError
 
 MAX_CHARACTERS = 2**23  # eight for each token of the longest contexts
 TALLY = "characters so far"  # a variable that no template can name

@@ -13,10 +13,10 @@ from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from minispec.config import EngineConfig
+from minispec.api.errors import CheckpointError, ConfigError, RequestError
+from minispec.config.settings import EngineConfig
 from minispec.engine.model.files import CONFIG, ModelFiles, first_line, refuse_lfs_pointer
 from minispec.engine.text.template import render
-from minispec.errors import CheckpointError, ConfigError, RequestError
 
 SETTINGS = "tokenizer_config.json"
 # `transformers` reads these beside the vocabulary, so a hub model's must be fetched.

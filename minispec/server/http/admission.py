@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from minispec.errors import RequestError
-from minispec.grammar_effort import Effort, Terms
-from minispec.params import SamplingParams
+from minispec.api.errors import RequestError
+from minispec.api.grammar_effort import Effort, Terms
+from minispec.api.params import SamplingParams
 from minispec.server.http import costs, limits
 from minispec.server.http.backend import Backend, CheckedPrompt, HttpJob
 from minispec.server.http.budget import Claim

@@ -10,7 +10,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from minispec.params import JSON_ON_ONE_LINE
+from minispec.api.params import JSON_ON_ONE_LINE
 
 Json = dict[str, Any]
 

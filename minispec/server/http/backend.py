@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+from minispec.api.outputs import RequestOutput
+from minispec.api.params import SamplingParams
 from minispec.engine.job import Job
-from minispec.outputs import RequestOutput
-from minispec.params import SamplingParams
 
 
 class HttpJob(Job):

@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from minispec.errors import RequestError
+from minispec.api.errors import RequestError
 from minispec.server.http.failures import FieldError
 
 MAX_VALUES = 2**18  # strings, keys, arrays and objects; a number takes little room

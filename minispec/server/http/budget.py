@@ -4,7 +4,7 @@ import threading
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from minispec.errors import OverloadedError, RequestError
+from minispec.api.errors import OverloadedError, RequestError
 
 MB = 10**6
 SMALL_BYTES = 4 * MB

@@ -1,8 +1,8 @@
 """Estimates of the bytes that a request takes. `tools/heavy_requests.py` checks them."""
 
-from minispec.errors import RequestError
-from minispec.grammar_effort import QUICK_S, Effort
-from minispec.params import SamplingParams
+from minispec.api.errors import RequestError
+from minispec.api.grammar_effort import QUICK_S, Effort
+from minispec.api.params import SamplingParams
 from minispec.server.http import limits
 
 REQUEST = 2**15  # its tasks, and the objects that every request has

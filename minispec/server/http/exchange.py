@@ -9,8 +9,8 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from minispec.errors import MinispecError
-from minispec.grammar_effort import Effort, MoreEffortError
+from minispec.api.errors import MinispecError
+from minispec.api.grammar_effort import Effort, MoreEffortError
 from minispec.server.http import costs, limits
 from minispec.server.http.admission import Admitted, Client, admit, check_grammar, check_params
 from minispec.server.http.backend import Backend

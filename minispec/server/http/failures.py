@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from minispec.errors import MinispecError, OverloadedError, RequestError, UnavailableError
-from minispec.outputs import GenerationError
-from minispec.params import SamplingParams
+from minispec.api.errors import MinispecError, OverloadedError, RequestError, UnavailableError
+from minispec.api.outputs import GenerationError
+from minispec.api.params import SamplingParams
 
 STATUS = {RequestError: 400, OverloadedError: 429, UnavailableError: 503}
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}

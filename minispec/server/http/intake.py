@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from minispec.chat import ToolsNotShownError
-from minispec.config import ServerConfig
-from minispec.errors import RequestError
-from minispec.params import SamplingParams
+from minispec.api.errors import RequestError
+from minispec.api.messages import ToolsNotShownError
+from minispec.api.params import SamplingParams
+from minispec.config.settings import ServerConfig
 from minispec.server.http.backend import Backend
 from minispec.server.http.choices import ChatRenderer, CompletionRenderer
 from minispec.server.http.failures import FieldError, naming_fields

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
-from minispec.grammar_effort import Effort
+from minispec.api.grammar_effort import Effort
 from minispec.server.http.budget import Claim
 
 T = TypeVar("T")

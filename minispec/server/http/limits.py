@@ -1,6 +1,6 @@
 """The limits on connections and on the size of a request. docs/limits.md states them all."""
 
-from minispec.errors import RequestError
+from minispec.api.errors import RequestError
 
 MAX_CONNECTIONS = 8192
 IDLE_S = 75  # until a request's headers are in; above most clients' own, so that they close first

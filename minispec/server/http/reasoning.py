@@ -1,6 +1,6 @@
 """Splits `<think>…</think>` from the answer, piece by piece as text arrives."""
 
-from minispec.params import THOUGHT_TAGS
+from minispec.api.params import THOUGHT_TAGS
 
 OPEN, CLOSE = THOUGHT_TAGS
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from minispec.outputs import CompletionOutput, RequestOutput
+from minispec.api.outputs import CompletionOutput, RequestOutput
 from minispec.server.http import pieces, scores
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import failure_of_choice

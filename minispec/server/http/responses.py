@@ -7,7 +7,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Message, Send
 
-from minispec.errors import MinispecError
+from minispec.api.errors import MinispecError
 from minispec.server.http.backend import HttpJob
 from minispec.server.http.failures import body_of, error_body, status_of
 from minispec.server.http.lanes import Lanes, take_slice

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from minispec.config import ServerConfig
-from minispec.errors import MinispecError
+from minispec.api.errors import MinispecError
+from minispec.config.settings import ServerConfig
 from minispec.server.http import costs, limits
 from minispec.server.http.admission import Client
 from minispec.server.http.backend import Backend

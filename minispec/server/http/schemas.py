@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from minispec import chat
-from minispec.params import SamplingParams
+from minispec.api import messages as chat
+from minispec.api.params import SamplingParams
 from minispec.server.http.body import MAX_VALUES, Body, Items
 from minispec.server.http.failures import FieldError, naming_fields
 

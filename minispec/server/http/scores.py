@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from minispec.outputs import Logprob, Logprobs
+from minispec.api.outputs import Logprob, Logprobs
 from minispec.server.http import pieces
 from minispec.server.http.backend import TextCodec
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minispec.config import ServerConfig
-from minispec.params import THOUGHT_TAGS
+from minispec.api.params import THOUGHT_TAGS
+from minispec.config.settings import ServerConfig
 from minispec.server.http import calls
 from minispec.server.http.arguments import AnyOrder, json_rule
 from minispec.server.http.backend import TextCodec

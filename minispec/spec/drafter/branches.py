@@ -9,7 +9,7 @@ to its own path.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minispec.drafts import MAX_BRANCHES, MAX_TREE_NODES, Draft
+from minispec.api.drafts import MAX_BRANCHES, MAX_TREE_NODES, Draft
 from minispec.engine.batch import View
 from minispec.engine.request import Request
 from minispec.engine.work import Tree, Work

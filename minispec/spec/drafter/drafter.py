@@ -6,11 +6,11 @@ from typing import cast
 
 import numpy as np
 
-from minispec.config import BRANCHES, GPU_BRANCHES, DrafterConfig
+from minispec.api.errors import RequestError
+from minispec.config.settings import BRANCHES, GPU_BRANCHES, DrafterConfig
 from minispec.engine.core import Engine
 from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work
-from minispec.errors import RequestError
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Status, Update, Updates
 from minispec.spec.drafter.branches import Branches, Tip

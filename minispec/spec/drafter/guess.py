@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.penalties import adjust

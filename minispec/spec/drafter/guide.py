@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
+from minispec.api.errors import UnavailableError
+from minispec.api.grammar_effort import Terms
 from minispec.engine.sampling.sampler import Sampler
 from minispec.engine.text.grammar import Grammar, GrammarCompiler
 from minispec.engine.text.grammar_trial import GrammarError
-from minispec.errors import UnavailableError
-from minispec.grammar_effort import Terms
 
 
 class Compilation:

@@ -1,11 +1,11 @@
 """A drafter as a service: it drafts for its targets first, and for its own users in between."""
 
-from minispec.config import DrafterConfig
+from minispec.api.outputs import RequestOutput
+from minispec.config.settings import DrafterConfig
 from minispec.engine.core import Engine
 from minispec.net.link import Link
 from minispec.net.messages import Hello, Replies, Updates
 from minispec.net.transport import Transport
-from minispec.outputs import RequestOutput
 from minispec.spec.drafter.drafter import Drafter
 
 # A step is never interrupted, so while a target may ask for drafts, prompts are read in chunks

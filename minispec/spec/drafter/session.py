@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
+from minispec.api.params import SamplingParams
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.engine.work import Work
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Settings, Status, Update, Wanted
-from minispec.params import SamplingParams
 from minispec.spec.drafter.branches import Branches
 from minispec.spec.drafter.compress import Window, choose_window
 from minispec.spec.drafter.guide import Guide

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import torch
 
+from minispec.api.errors import CheckpointError
 from minispec.engine.model.files import ModelFiles, first_line, refuse_lfs_pointer
 from minispec.engine.model.weights import INDEX, SINGLE, DummyWeights, Index, SafetensorsWeights
-from minispec.errors import CheckpointError
 
 PICKLE = "pytorch_model.bin"
 FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight", "inv_freq")

@@ -8,10 +8,10 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from minispec.api.errors import CheckpointError
+from minispec.api.options import is_kind
 from minispec.engine.model.architecture import Architecture, architecture_of
 from minispec.engine.model.files import ModelFiles
-from minispec.errors import CheckpointError
-from minispec.options import is_kind
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from minispec.config import EngineConfig
+from minispec.config.settings import EngineConfig
 from minispec.engine.device.attention import CacheShape
 from minispec.engine.device.backends import Backend, choose_backend
 from minispec.engine.device.limits import batched_tokens

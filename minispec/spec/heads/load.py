@@ -2,14 +2,14 @@
 
 import torch
 
-from minispec.config import HEADS, EngineConfig, SpeculativeConfig
+from minispec.api.errors import ConfigError
+from minispec.config.settings import HEADS, EngineConfig, SpeculativeConfig
 from minispec.engine.device import hardware
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import read_tables
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights
-from minispec.errors import ConfigError
 from minispec.spec.heads.block import BlockHead
 from minispec.spec.heads.checkpoint import HeadWeights
 from minispec.spec.heads.eagle import EagleHead

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from minispec.config import EngineConfig, SpeculativeConfig
-from minispec.drafts import MAX_TREE_NODES
+from minispec.api.drafts import MAX_TREE_NODES
+from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import backends, hardware, memory
 from minispec.engine.proposer import Step

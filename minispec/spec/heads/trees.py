@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from minispec.drafts import ROOT, Draft
+from minispec.api.drafts import ROOT, Draft
 from minispec.spec.heads.choice import Ranked
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)

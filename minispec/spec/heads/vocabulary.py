@@ -2,8 +2,8 @@
 
 import torch
 
+from minispec.api.errors import CheckpointError
 from minispec.engine.model.linear import Kernels, Linear
-from minispec.errors import CheckpointError
 from minispec.spec.heads.checkpoint import HeadWeights
 from minispec.spec.heads.formats import EagleConfig, HeadConfig
 

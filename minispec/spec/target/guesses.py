@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
 from minispec.net.messages import TRUNK, Branch
 
 MAX_PLACES = 4096  # between two commits, whatever a drafter sends

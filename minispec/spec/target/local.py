@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minispec.config import SpeculativeConfig
+from minispec.api.errors import ConfigError
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.engine.scheduler import SHORT_CATCH_UP
-from minispec.errors import ConfigError
 from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.plan import Offer, Plan

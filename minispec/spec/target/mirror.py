@@ -2,7 +2,7 @@
 
 import math
 
-from minispec.drafts import MAX_TREE_NODES, Draft
+from minispec.api.drafts import MAX_TREE_NODES, Draft
 from minispec.engine.request import Request
 from minispec.net.messages import (
     MAX_AHEAD,

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from minispec.config import SpeculativeConfig
-from minispec.drafts import Draft
+from minispec.api.drafts import Draft
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request

@@ -4,11 +4,11 @@ import dataclasses
 import shutil
 import time
 
-from minispec.children import Child, scratch_folder
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.api.errors import MinispecError
+from minispec.cli.flags import to_flags
+from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.engine.children import Child, scratch_folder
 from minispec.engine.core import Engine
-from minispec.errors import MinispecError
-from minispec.flags import to_flags
 from minispec.net.security import read_keys
 from minispec.net.transport import Listener
 from minispec.spec.target.remote import RemoteProposer

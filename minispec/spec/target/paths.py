@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minispec.drafts import ROOT, Draft
+from minispec.api.drafts import ROOT, Draft
 from minispec.spec.calibration import Calibration, JudgedTree
 from minispec.spec.matches import NO_MATCH, Match, MatchRecord
 from minispec.spec.target.guesses import Guesses, Place

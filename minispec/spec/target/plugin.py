@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from typing import cast
 
-from minispec.config import SpeculativeConfig
+from minispec.api.errors import ConfigError
+from minispec.config.plugins import instantiate, load_class
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
-from minispec.errors import ConfigError
-from minispec.plugins import instantiate, load_class
 from minispec.spec.target.trace import Trace
 
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minispec.config import SpeculativeConfig
-from minispec.drafts import trunk_length
+from minispec.api.drafts import trunk_length
+from minispec.api.errors import ConfigError
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
-from minispec.errors import ConfigError
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Hello, Replies, Reply, well_formed
 from minispec.net.transport import Transport

@@ -9,8 +9,8 @@ from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from minispec.config import SpeculativeConfig
-from minispec.drafts import MAX_TREE_NODES
+from minispec.api.drafts import MAX_TREE_NODES
+from minispec.config.settings import SpeculativeConfig
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
 from minispec.net.messages import MAX_AHEAD, Wanted

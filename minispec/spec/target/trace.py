@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 if TYPE_CHECKING:  # reading a trace needs no torch
     from minispec.engine.core import Engine

@@ -11,10 +11,11 @@ from contextlib import closing
 
 import pytest
 
-from minispec import ConfigError, draft, vllm
-from minispec.command import KEY_VARIABLES, ServerParser, speculative_config
-from minispec.config import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
-from minispec.flags import Parser, from_flags, to_flags
+from minispec import ConfigError, draft
+from minispec.cli import vllm
+from minispec.cli.command import KEY_VARIABLES, ServerParser, speculative_config
+from minispec.cli.flags import Parser, from_flags, to_flags
+from minispec.config.settings import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.net import messages
 from minispec.net.transport import Listener
 from tests.support.servers import PATIENCE_S, Server, eventually
@@ -370,7 +371,7 @@ def test_help_comes_without_torch(words, start):
     command = [sys.executable, "-X", "importtime", "-m", "minispec", *words.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=True)
     assert re.match(start, done.stdout)
-    assert "minispec.flags" in done.stderr and not re.search(r"\btorch\b", done.stderr)
+    assert "minispec.cli.flags" in done.stderr and not re.search(r"\btorch\b", done.stderr)
 
 
 def test_a_served_drafter_needs_the_environments_key_and_greets_with_its_name(drafter, tmp_path):

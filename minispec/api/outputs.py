@@ -8,7 +8,7 @@ follow a request with nothing but an index.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from minispec.errors import MinispecError
+from minispec.api.errors import MinispecError
 
 
 @dataclass

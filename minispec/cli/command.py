@@ -13,12 +13,12 @@ from dataclasses import fields
 from importlib import metadata
 from typing import Any, NoReturn
 
-from minispec import vllm
-from minispec.config import Config, SpeculativeConfig
-from minispec.errors import ConfigError
-from minispec.flags import Parser, flags_of, naming_flags, respell
-from minispec.options import kinds
-from minispec.settings_file import read_entries
+from minispec.api.errors import ConfigError
+from minispec.api.options import kinds
+from minispec.cli import vllm
+from minispec.cli.flags import Parser, flags_of, naming_flags, respell
+from minispec.cli.settings_file import read_entries
+from minispec.config.settings import Config, SpeculativeConfig
 
 log = logging.getLogger(__name__)
 

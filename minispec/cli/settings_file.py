@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 NULL = "tag:yaml.org,2002:null"
 MAX_DEPTH = 3  # of mappings; vLLM's deepest setting has two

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 Curve = Callable[[int], float]  # seconds
 

@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import Any
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 
 def is_plugin(name: object) -> bool:

@@ -21,7 +21,7 @@ class Child:
     """A fresh interpreter that runs one of our modules, and never imports the parent's script."""
 
     def __init__(self, module: str, arguments: Sequence[str]) -> None:
-        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *arguments],
             stdin=subprocess.PIPE,

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NoReturn, TypeVar
 
-from minispec.config import Config
-from minispec.errors import ConfigError, MinispecError
-from minispec.options import kinds
-from minispec.vllm import RENAMED
+from minispec.api.errors import ConfigError, MinispecError
+from minispec.api.options import kinds
+from minispec.cli.vllm import RENAMED
+from minispec.config.settings import Config
 
 C = TypeVar("C", bound=Config)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from minispec.errors import ConfigError
+from minispec.api.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

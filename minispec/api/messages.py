@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from minispec.errors import RequestError
+from minispec.api.errors import RequestError
 
 TEXT_PARTS = ("text", "refusal")  # such a part keeps its text under the name of its type
 

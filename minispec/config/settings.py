@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
-from minispec import vllm
-from minispec.curves import parse_points
-from minispec.drafts import MAX_BRANCHES, MAX_TREE_NODES
-from minispec.errors import ConfigError
-from minispec.options import check_names, check_options, option
-from minispec.plugins import is_plugin
+from minispec.api.drafts import MAX_BRANCHES, MAX_TREE_NODES
+from minispec.api.errors import ConfigError
+from minispec.api.options import check_names, check_options, option
+from minispec.cli import vllm
+from minispec.config.curves import parse_points
+from minispec.config.plugins import is_plugin
 from minispec.spec.auto import Auto
 from minispec.spec.policy import make_policy
 

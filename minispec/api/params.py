@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from minispec.errors import RequestError
-from minispec.options import check_names, check_options, is_kind, option
+from minispec.api.errors import RequestError
+from minispec.api.options import check_names, check_options, is_kind, option
 
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature can overflow
 FORMS = ("json", "json_object", "regex", "choice", "grammar")

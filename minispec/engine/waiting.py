@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from minispec.api.outputs import OutputPiece, RequestOutput
 from minispec.engine import openmp
 from minispec.engine.job import Job
 from minispec.engine.stats import Stats
 from minispec.engine.text.prompts import Checked
-from minispec.outputs import OutputPiece, RequestOutput
 
 # Python handles a signal that reached another thread, or a notebook's interrupt on Windows, only
 # between waits.

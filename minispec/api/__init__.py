@@ -1,0 +1,1 @@
+"""What crosses the public interface: parameters, outputs, errors, drafts and chat messages."""

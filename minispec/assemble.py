@@ -10,8 +10,8 @@ from minispec.config.plugins import is_plugin
 from minispec.config.settings import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware
-from minispec.engine.device.memory import divide_gpu, needs_of
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner.memory import divide_gpu, needs_of
 from minispec.net.addresses import is_local
 from minispec.net.security import default_keys, read_keys
 from minispec.net.transport import Dialer, Listener

@@ -36,7 +36,7 @@ def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -
     exit_on_signal()
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_drafter
-    from minispec.engine.device.follower import follow_if_launched
+    from minispec.engine.runner.follower import follow_if_launched
     from minispec.server.lifecycle import claim_port, serve
     from minispec.server.worker import Worker
 

@@ -14,9 +14,9 @@ from minispec.api.params import SamplingParams
 from minispec.assemble import build_target
 from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
-from minispec.engine.device.follower import follow_if_launched
 from minispec.engine.job import Job
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner.follower import follow_if_launched
 from minispec.engine.stepper import CLOSED, Stepper
 from minispec.engine.text.prompts import Checked, CheckedParams, Prompt
 from minispec.engine.waiting import AsyncStreamJob, BlockingJob, PieceReader, ProgressJob, StreamJob

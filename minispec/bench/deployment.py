@@ -138,7 +138,7 @@ def _derive(config: PlanConfig, steps: Curve, acceptance: float) -> tuple[Deploy
 def _roofline(config: PlanConfig, model: str, ranks: int) -> Roofline:
     from minispec.engine.model.architecture import read_architecture  # imports transformers
     from minispec.engine.model.files import ModelFiles
-    from minispec.engine.model.shard import check_divisible
+    from minispec.engine.parallel.shard import check_divisible
 
     arch = read_architecture(ModelFiles(model))
     check_divisible(arch, ranks)

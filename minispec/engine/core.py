@@ -14,19 +14,19 @@ from minispec.api.params import SamplingParams
 from minispec.config.settings import EngineConfig
 from minispec.engine.acceptance import AcceptanceRule, RuledVerification
 from minispec.engine.batch import Move
+from minispec.engine.completion import Completion
 from minispec.engine.device import collector
-from minispec.engine.device.simulated import SimulatedRunner
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Outcome, Request, TreeOutcome
-from minispec.engine.runner import Runner
+from minispec.engine.runner.runner import Runner
+from minispec.engine.runner.simulated import SimulatedRunner
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.sampler import KEY_BITS, Sampler, seeded_key
 from minispec.engine.scheduler import SCORING_TOKENS, Scheduler
 from minispec.engine.states import States
 from minispec.engine.stats import Stats
-from minispec.engine.text.completion import Completion
 from minispec.engine.text.grammar import GrammarCompiler
 from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.text.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from prometheus_client import Histogram
 
 from minispec.api.outputs import Speculation
+from minispec.engine.completion import Completion
 from minispec.engine.request import Outcome
-from minispec.engine.text.completion import Completion
 
 BUCKETS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 

@@ -19,9 +19,9 @@ from queue import SimpleQueue
 
 from minispec.api.errors import MinispecError
 from minispec.api.outputs import RequestOutput
+from minispec.engine.completion import Completion
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
-from minispec.engine.text.completion import Completion
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import torch
 from tqdm.auto import tqdm
 
 from minispec.api.outputs import OutputPiece, RequestOutput
-from minispec.engine import openmp
+from minispec.engine.device import openmp
 from minispec.engine.job import Job
 from minispec.engine.stats import Stats
 from minispec.engine.text.prompts import Checked

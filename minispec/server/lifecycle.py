@@ -18,7 +18,7 @@ from fastapi import FastAPI
 
 from minispec.api.errors import ConfigError, MinispecError
 from minispec.config.settings import ServerConfig
-from minispec.engine import openmp
+from minispec.engine.device import openmp
 from minispec.server.http import limits
 from minispec.server.http.connections import Connection
 from minispec.server.http.gate import Gate, with_cors

@@ -6,7 +6,7 @@ from minispec.api.errors import ConfigError
 from minispec.bench.methods import Method
 from minispec.bench.room import make_room
 from minispec.config.settings import EngineConfig, SpeculativeConfig
-from tests.engine.test_memory import CONFIGS, Card
+from tests.engine.runner.test_memory import CONFIGS, Card
 
 TARGET = EngineConfig(str(CONFIGS / "Qwen3-8B"), load_format="dummy")
 SMALL, OTHER, HEAD = (

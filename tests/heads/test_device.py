@@ -9,7 +9,7 @@ from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.device import hardware, transfer
 from minispec.spec.heads import head as heads
 from minispec.spec.heads.proposer import HeadProposer
-from tests.engine.test_gpu_path import CONFIGS, META, Operators
+from tests.engine.runner.test_gpu_path import CONFIGS, META, Operators
 from tests.heads.support import (
     KINDS,
     head_files,

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from minispec.engine.device.sdpa import slot_runs
+from minispec.engine.attention.sdpa import slot_runs
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
 

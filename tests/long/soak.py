@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from minispec.engine.device.simulated import PREFERRED_TOKEN
+from minispec.engine.runner.simulated import PREFERRED_TOKEN
 from tests.long.load_test import check_nothing_is_left, flood
 from tests.support.servers import PATIENCE_S, Server
 

@@ -155,7 +155,7 @@ def test_a_second_signal_ends_a_server_whose_rank_is_frozen(start, folder, targe
 
 BREAK_THE_ENGINE = """
 import os, runpy, time
-from minispec.engine.runner import Runner
+from minispec.engine.runner.runner import Runner
 
 def forward(self, batch, sound=Runner.forward):
     if batch.spans[0].end < 30:

@@ -5,8 +5,8 @@ from array import array
 
 import torch
 
+from minispec.engine.attention.sdpa import SdpaAttention
 from minispec.engine.batch import Batch, View
-from minispec.engine.device.sdpa import SdpaAttention
 from minispec.engine.model.rotary import HeadNorm
 
 KINDS = ("decode", "chain", "tree", "branches", "block", "prefill")

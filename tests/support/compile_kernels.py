@@ -16,11 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from minispec.engine.attention import paged, triton_kernels
 from minispec.engine.batch import Batch
-from minispec.engine.device import paged, triton_kernels
-from minispec.engine.device.attention import CacheShape
 from minispec.engine.device.hardware import Gpu
 from minispec.engine.model.architecture import read_architecture
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm

@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from minispec.engine.device.attention import CacheShape
-from minispec.engine.device.graphs import CudaRecorder
-from minispec.engine.device.paged import TritonAttention
+from minispec.engine.attention.paged import TritonAttention
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
+from minispec.engine.runner.graphs import CudaRecorder
 from tests.support.attention import make_batch
 from tools.gpu_stages.stage import Stage, run_jobs
 

@@ -6,8 +6,8 @@ import random
 import torch
 
 from minispec.config.settings import EngineConfig
-from minispec.engine.device.attention import CacheShape
-from minispec.engine.device.backends import choose_backend
+from minispec.engine.attention.backends import choose_backend
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
 from tests.support.attention import KINDS, make_batch, random_batch, random_span, worst_error
 from tools.gpu_stages.stage import Stage, run_jobs

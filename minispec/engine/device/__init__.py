@@ -1,1 +1,1 @@
-"""What depends on the hardware: attention, graphs, memory, transfers and ranks."""
+"""What the host knows of its hardware: devices, cores, transfers, threads and the collector."""

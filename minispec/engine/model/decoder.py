@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from minispec.engine.device.attention import Attend, CacheShape
 from minispec.engine.model.architecture import Architecture
+from minispec.engine.model.attention import Attend, CacheShape
 from minispec.engine.model.linear import Kernels, Linear
 from minispec.engine.model.mlp import Mixture, dense_mlp
 from minispec.engine.model.rotary import HeadNorm, pair_up, rotation_at
-from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import Index, Weights
+from minispec.engine.parallel.shard import Shard
 
 
 class Taps(NamedTuple):

@@ -5,13 +5,13 @@ import math
 
 import torch
 
-from minispec.engine.device.attention import Attend
 from minispec.engine.model.architecture import Architecture
+from minispec.engine.model.attention import Attend
 from minispec.engine.model.basis import Basis, WeightsInBasis
 from minispec.engine.model.decoder import Decoder, Taps
 from minispec.engine.model.linear import Kernels, Linear
-from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import EMBEDDING, Weights
+from minispec.engine.parallel.shard import Shard
 
 
 def load_decoder(arch: Architecture, weights: Weights, kernels: Kernels, shard: Shard) -> Decoder:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.linear import Kernels, Linear
-from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import Weights
+from minispec.engine.parallel.shard import Shard
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # gate over up [2 * inner, hidden], down [hidden, inner]
 # Runs rows that are sorted by expert: (rows [n, hidden], rows per expert) -> [n, hidden]

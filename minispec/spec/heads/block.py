@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from minispec.engine.attention.backends import Backend
 from minispec.engine.batch import Batch, View
-from minispec.engine.device.attention import Inputs
-from minispec.engine.device.backends import Backend
 from minispec.engine.device.transfer import Download, upload
+from minispec.engine.model.attention import Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.request import Request
-from minispec.engine.runner import Runner
+from minispec.engine.runner.runner import Runner
 from minispec.engine.states import States
 from minispec.spec.heads.checkpoint import HeadWeights
 from minispec.spec.heads.choice import Draws, rank

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 
 from minispec.config.settings import EngineConfig
-from minispec.engine.device.attention import CacheShape
-from minispec.engine.device.backends import Backend, choose_backend
-from minispec.engine.device.limits import batched_tokens
-from minispec.engine.device.memory import Needs
+from minispec.engine.attention.backends import Backend, choose_backend
 from minispec.engine.device.transfer import Download
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.decoder import Layer
 from minispec.engine.model.linear import Kernels, choose_kernels
 from minispec.engine.model.rotary import rotation_at
-from minispec.engine.model.shard import Shard
+from minispec.engine.parallel.shard import Shard
 from minispec.engine.request import Request
-from minispec.engine.runner import Runner
+from minispec.engine.runner.limits import batched_tokens
+from minispec.engine.runner.memory import Needs
+from minispec.engine.runner.runner import Runner
 from minispec.engine.states import States
 from minispec.spec.heads.checkpoint import HeadWeights
 from minispec.spec.heads.choice import Draws

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from minispec.engine.attention.backends import Backend
 from minispec.engine.batch import Batch
-from minispec.engine.device.attention import CacheShape, Inputs
-from minispec.engine.device.backends import Backend
-from minispec.engine.device.graphs import Replays, graph_sizes
+from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.request import Request
-from minispec.engine.runner import Runner
+from minispec.engine.runner.graphs import Replays, graph_sizes
+from minispec.engine.runner.runner import Runner
 from minispec.spec.heads.choice import Draws
 
 # (inputs, draws, *arguments) -> results. Every tensor but the inputs has a row for each request.

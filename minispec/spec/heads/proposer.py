@@ -12,10 +12,12 @@ import torch
 
 from minispec.api.drafts import MAX_TREE_NODES
 from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.engine.attention import backends
 from minispec.engine.core import Engine
-from minispec.engine.device import backends, hardware, memory
+from minispec.engine.device import hardware
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
+from minispec.engine.runner import memory
 from minispec.spec.auto import TREE_NODES
 from minispec.spec.heads.head import Head, Reach
 from minispec.spec.heads.load import load_head

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from minispec.engine.attention import layout
+from minispec.engine.attention.paged import TritonAttention
 from minispec.engine.batch import Batch
-from minispec.engine.device import layout
-from minispec.engine.device.attention import CacheShape, Inputs
-from minispec.engine.device.paged import TritonAttention
 from minispec.engine.device.transfer import upload
+from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm
 

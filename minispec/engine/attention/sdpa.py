@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minispec.engine.batch import Batch, Move, Span
-from minispec.engine.device.attention import CacheShape, Inputs
 from minispec.engine.device.transfer import upload
+from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm, rotate
 from minispec.kvcache import storage

@@ -16,10 +16,10 @@ from torch._C._distributed_c10d import ErrorType
 from minispec.api.errors import MinispecError, UnavailableError
 from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch, Move, View
-from minispec.engine.device import ranks as ranks_module
-from minispec.engine.device.ranks import NO_TIMEOUT, Ranks, decode, encode
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.runner import Runner
+from minispec.engine.parallel import ranks as ranks_module
+from minispec.engine.parallel.ranks import NO_TIMEOUT, Ranks, decode, encode
+from minispec.engine.runner.runner import Runner
 from tests.support.servers import PATIENCE_S
 
 CPU = torch.device("cpu")
@@ -101,7 +101,9 @@ def test_under_torchrun_rank_0_joins_before_it_downloads(target, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setattr(Ranks, "form", form := mock.Mock())
-    monkeypatch.setattr("minispec.engine.runner.SafetensorsWeights", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr(
+        "minispec.engine.runner.runner.SafetensorsWeights", mock.Mock(side_effect=OSError)
+    )
     with pytest.raises(OSError):
         Runner(EngineConfig(target, tensor_parallel_size=2), ModelFiles(target))
     form.return_value.close.assert_called_once()

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from minispec.engine.device import layout
+from minispec.engine.attention import layout
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet yields no NaN

@@ -17,15 +17,16 @@ from minispec.cli.command import ServerParser
 from minispec.cli.flags import from_flags
 from minispec.config.settings import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
-from minispec.engine.device import hardware, memory
+from minispec.engine.device import hardware
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.runner import Runner
+from minispec.engine.runner import memory
+from minispec.engine.runner.runner import Runner
 from minispec.server.http.routes import create_app
 from minispec.server.worker import Worker
 
 META = torch.device("meta")
-CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
-README = Path(__file__).parents[2] / "README.md"
+CONFIGS = Path(__file__).parents[3] / "tools" / "configs"
+README = Path(__file__).parents[3] / "README.md"
 CARDS = {24: 24_217 * 2**20, 80: 81_079 * 2**20, 141: 143_155 * 2**20}  # RTX 4090, H100, H200
 CONTEXT = 6 * 10**8  # what the driver takes for a process
 QWEN = ("Qwen3-32B", "Qwen3-0.6B")

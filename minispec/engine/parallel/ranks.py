@@ -24,7 +24,7 @@ from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch, Move, Span, View
 from minispec.engine.children import Child, scratch_folder
 from minispec.engine.model.files import first_line
-from minispec.engine.model.shard import Shard
+from minispec.engine.parallel.shard import Shard
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a frozen rank; gloo notices a killed one at once
 NO_TIMEOUT = timedelta(days=365)  # for downloads, loading, and an idle engine's next batch
@@ -105,7 +105,7 @@ class Ranks:
         ranks._folder = folder
         for rank in range(1, size):
             flags = [*to_flags(config), f"--rank={rank}", f"--store={folder / 'store'}"]
-            ranks._children.append(Child("minispec.engine.device.follower", flags))
+            ranks._children.append(Child("minispec.engine.runner.follower", flags))
         return ranks
 
     @classmethod

@@ -11,9 +11,9 @@ import torch
 
 from minispec.api.errors import ConfigError
 from minispec.config.settings import EngineConfig
+from minispec.engine.attention.sdpa import SdpaAttention
 from minispec.engine.device import hardware
-from minispec.engine.device.attention import Attention, CacheShape
-from minispec.engine.device.sdpa import SdpaAttention
+from minispec.engine.model.attention import Attention, CacheShape
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.mlp import Mixture
@@ -40,8 +40,8 @@ def choose_backend(config: EngineConfig, kernels: Kernels) -> Backend:
     if obstacle:
         raise ConfigError(f"attention_backend {name} needs {obstacle}")
     # These two import Triton, which PyTorch's CPU builds come without.
-    from minispec.engine.device.flash import FlashAttention
-    from minispec.engine.device.paged import TritonAttention
+    from minispec.engine.attention.flash import FlashAttention
+    from minispec.engine.attention.paged import TritonAttention
 
     if name == "triton":
         return Backend(name, TritonAttention, config.block_size or BLOCK)

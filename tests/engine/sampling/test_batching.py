@@ -16,7 +16,7 @@ from minispec.net.messages import Update, Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.target.mirror import describe
 
-CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
+CONFIGS = Path(__file__).parents[3] / "tools" / "configs"
 READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}  # each waits for the device
 
 

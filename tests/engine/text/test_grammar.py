@@ -22,7 +22,7 @@ from minispec.engine.sampling import constraint, masks
 from minispec.engine.sampling.masks import apply_masks
 from minispec.engine.text import grammar_trial
 from minispec.engine.text.grammar_trial import GrammarError
-from tests.engine.test_batching import READS, Operations
+from tests.engine.sampling.test_batching import READS, Operations
 from tests.support.engines import TreeOracle, generate, make_engine, random_prompts
 from tests.support.grammars import FORMS, SCHEMA, compiled_at_once
 from tests.support.models import EOS, TURN, VOCAB, reference, reference_logits, save_model

@@ -19,7 +19,7 @@ from minispec.engine.device.transfer import Download
 from minispec.engine.model.decoder import Taps
 from minispec.engine.model.weights import Weights
 from minispec.engine.proposer import Proposer
-from minispec.engine.runner import Runner
+from minispec.engine.runner.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minispec.engine.attention import layout, sdpa
+from minispec.engine.attention.flash import FlashAttention
+from minispec.engine.attention.paged import TritonAttention
+from minispec.engine.attention.sdpa import SdpaAttention
 from minispec.engine.batch import Batch, Move, View
-from minispec.engine.device import layout, sdpa
-from minispec.engine.device.attention import CacheShape
-from minispec.engine.device.flash import FlashAttention
-from minispec.engine.device.paged import TritonAttention
-from minispec.engine.device.sdpa import SdpaAttention
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
 from tests.support.attention import (
     LAYER,

@@ -16,23 +16,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from minispec import ConfigError
 from minispec.config.settings import EngineConfig
+from minispec.engine.attention import backends
 from minispec.engine.batch import Move
-from minispec.engine.device import backends, hardware, memory
-from minispec.engine.device.graphs import Graphs
+from minispec.engine.device import hardware
 from minispec.engine.device.hardware import Gpu
 from minispec.engine.model import mlp
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import Kernels
-from minispec.engine.model.shard import Shard
 from minispec.engine.model.weights import DummyWeights
-from minispec.engine.runner import Runner
+from minispec.engine.parallel.shard import Shard
+from minispec.engine.runner import memory
+from minispec.engine.runner.graphs import Graphs
+from minispec.engine.runner.runner import Runner
 from tests.support.attention import KINDS, random_batch
 from tests.support.models import MOE, VOCAB, save_model
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CONFIGS = ROOT / "tools" / "configs"
 GPU_CHECK = [sys.executable, ROOT / "tools" / "gpu_check.py", "--device=cpu", "--output=."]
 

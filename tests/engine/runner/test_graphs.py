@@ -12,9 +12,9 @@ import torch
 
 from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Move
-from minispec.engine.device.graphs import CudaRecorder, Graphs, graph_sizes
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.runner import Runner
+from minispec.engine.runner.graphs import CudaRecorder, Graphs, graph_sizes
+from minispec.engine.runner.runner import Runner
 from tests.support.attention import make_batch, random_batch
 from tests.support.models import save_model
 

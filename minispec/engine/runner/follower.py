@@ -9,9 +9,9 @@ from minispec.api.errors import MinispecError
 from minispec.cli.flags import Parser, from_flags, run_command
 from minispec.config.settings import EngineConfig
 from minispec.engine.children import exit_with_parent
-from minispec.engine.device.ranks import Ranks, launched_rank
 from minispec.engine.model.files import ModelFiles, first_line
-from minispec.engine.runner import Runner
+from minispec.engine.parallel.ranks import Ranks, launched_rank
+from minispec.engine.runner.runner import Runner
 
 
 def follow_if_launched(config: EngineConfig) -> None:

@@ -14,16 +14,17 @@ import torch
 
 from minispec.api.errors import ConfigError
 from minispec.config.settings import EngineConfig
+from minispec.engine.attention import backends
 from minispec.engine.batch import Batch
-from minispec.engine.device import backends, hardware
-from minispec.engine.device.attention import CacheShape
-from minispec.engine.device.graphs import CudaRecorder, Graphs, graph_sizes
-from minispec.engine.device.limits import MIN_PICKS, Limits
+from minispec.engine.device import hardware
 from minispec.engine.model.architecture import Architecture, read_architecture
+from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner.graphs import CudaRecorder, Graphs, graph_sizes
+from minispec.engine.runner.limits import MIN_PICKS, Limits
 from minispec.engine.scheduler import SCORING_TOKENS
 
 CPU_POOL_SHARE = 0.3  # of the memory left after loading, so that two servers fit on one machine

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from minispec.engine.attention import layout, triton_kernels
 from minispec.engine.batch import Batch, Move
-from minispec.engine.device import layout, triton_kernels
-from minispec.engine.device.attention import CacheShape, Inputs
 from minispec.engine.device.hardware import Gpu, describe_gpu
 from minispec.engine.device.transfer import upload
+from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm
 from minispec.kvcache import storage

@@ -14,12 +14,12 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from minispec.engine.attention.layout import SLOT, Layout, Planner
 from minispec.engine.batch import Batch
 from minispec.engine.device import transfer
-from minispec.engine.device.attention import Attention, Inputs
-from minispec.engine.device.layout import SLOT, Layout, Planner
-from minispec.engine.device.limits import Limits
+from minispec.engine.model.attention import Attention, Inputs
 from minispec.engine.model.decoder import Decoder, Taps
+from minispec.engine.runner.limits import Limits
 
 Pass = Callable[[], None]
 Record = Callable[[Pass], Pass]

@@ -12,20 +12,22 @@ import torch
 from minispec.api.errors import ConfigError, UnavailableError
 from minispec.api.options import is_kind
 from minispec.config.settings import EngineConfig
+from minispec.engine.attention import backends
 from minispec.engine.batch import Batch
-from minispec.engine.device import backends, hardware, memory
-from minispec.engine.device.graphs import CudaRecorder, Graphs, Record
-from minispec.engine.device.limits import Limits, max_picks, model_len
-from minispec.engine.device.ranks import Ranks, launched_rank
+from minispec.engine.device import hardware
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Taps
 from minispec.engine.model.files import ModelFiles, first_line
 from minispec.engine.model.formats import load_decoder
 from minispec.engine.model.linear import choose_kernels
-from minispec.engine.model.shard import Shard, check_divisible
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
+from minispec.engine.parallel.ranks import Ranks, launched_rank
+from minispec.engine.parallel.shard import Shard, check_divisible
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner import memory
+from minispec.engine.runner.graphs import CudaRecorder, Graphs, Record
+from minispec.engine.runner.limits import Limits, max_picks, model_len
 from minispec.engine.states import Seen
 
 log = logging.getLogger(__name__)

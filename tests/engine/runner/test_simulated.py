@@ -12,13 +12,14 @@ import torch
 from minispec import LLM, ConfigError, Proposer
 from minispec.config.settings import EngineConfig
 from minispec.engine.core import Engine
-from minispec.engine.device import collector, memory, simulated
-from minispec.engine.device.simulated import PREFERRED_TOKEN
+from minispec.engine.device import collector
+from minispec.engine.runner import memory, simulated
+from minispec.engine.runner.simulated import PREFERRED_TOKEN
 from minispec.spec.drafter.guess import Guesses
 from minispec.spec.drafter.synthetic import spoil
 from tests.support.engines import greedy, token_ids
 
-MODEL = Path(__file__).parents[2] / "tools" / "configs" / "simulated"
+MODEL = Path(__file__).parents[3] / "tools" / "configs" / "simulated"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from minispec.engine.acceptance import Trial
     from minispec.engine.proposer import Proposer
     from minispec.llm import LLM
-    from minispec.spec.plan import Measurements, Offer, Plan
+    from minispec.spec.policy.plan import Measurements, Offer, Plan
 
 # Loaded on first use: most import torch, which `--help` and the network layer do without.
 _LAZY = {

@@ -18,7 +18,7 @@ from minispec.net.transport import Dialer, Listener
 from minispec.spec.drafter.service import DraftService
 from minispec.spec.heads.load import names_head
 from minispec.spec.heads.proposer import HeadProposer
-from minispec.spec.policy import make_policy
+from minispec.spec.policy.builtin import make_policy
 from minispec.spec.target.local import LocalProposer
 from minispec.spec.target.ngram import NgramProposer
 from minispec.spec.target.owned import OwnedProposer

@@ -13,7 +13,7 @@ from tests.support.models import reference_greedy
 # On a busy machine a child drafter misses the usual cap, and a tiny model ends before any draft.
 RUN_PATIENTLY = """
 import runpy, sys
-from minispec.spec import meter
+from minispec.spec.policy import meter
 
 assert meter.CAP_FLOOR_S < 30
 meter.CAP_FLOOR_S = 30

@@ -12,7 +12,7 @@ from minispec.bench.simulate import System
 from minispec.bench.traces import read_trace
 from minispec.config.curves import Curve, curve, parse_points
 from minispec.config.settings import Config
-from minispec.spec.policy import POLICIES
+from minispec.spec.policy.builtin import POLICIES
 
 METHODS = ("plain", "standalone", *POLICIES)
 USUAL_ACCEPTANCE = 0.8  # no config tells it

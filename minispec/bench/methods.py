@@ -6,7 +6,7 @@ from typing import Any, Literal
 from minispec.api.errors import ConfigError
 from minispec.config.plugins import is_plugin, load_class
 from minispec.config.settings import EngineConfig, SpeculativeConfig
-from minispec.spec.policy import POLICIES, make_policy
+from minispec.spec.policy.builtin import POLICIES, make_policy
 
 METHODS = ("plain", "standalone", "standalone-auto", "ngram", *POLICIES)
 IN_PROCESS_POLICIES = {"standalone": "ordinary", "standalone-auto": "auto"}

@@ -12,7 +12,7 @@ from minispec.bench.report import Row
 from minispec.bench.simulate import System, simulate
 from minispec.cli.flags import parse_counts
 from minispec.config.plugins import describe_error, is_plugin
-from minispec.spec.policy import make_policy
+from minispec.spec.policy.builtin import make_policy
 
 CHOOSE_THEIR_LENGTH = ("plain", "pearl", "auto")
 

@@ -30,8 +30,8 @@ from minispec.server.http.responses import json_response
 from minispec.server.http.routes import create_app
 from minispec.server.lifecycle import claim_port, serve
 from minispec.server.worker import Worker
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Policy
+from minispec.spec.policy.meter import Meter
+from minispec.spec.policy.plan import Policy
 from minispec.spec.target.plugin import trace_of
 from minispec.spec.target.round import Round
 from minispec.spec.target.trace import Trace

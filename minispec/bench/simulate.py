@@ -26,7 +26,7 @@ from minispec.kvcache.table import BlockTable
 from minispec.net import messages
 from minispec.net.messages import Hello, Replies, Reply, Updates
 from minispec.net.transport import Delivery
-from minispec.spec.plan import Policy
+from minispec.spec.policy.plan import Policy
 from minispec.spec.target.remote import RemoteProposer
 
 RIGHT, WRONG = range(2)  # the whole vocabulary: a target always writes the first

@@ -13,8 +13,8 @@ from minispec.api.options import check_names, check_options, option
 from minispec.cli import vllm
 from minispec.config.curves import parse_points
 from minispec.config.plugins import is_plugin
-from minispec.spec.auto import Auto
-from minispec.spec.policy import make_policy
+from minispec.spec.policy.auto import Auto
+from minispec.spec.policy.builtin import make_policy
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from minispec.api.drafts import Draft
-from minispec.spec.calibration import Ratio
+from minispec.spec.policy.calibration import Ratio
 
 # A match's chance of going on by its least length, before any evidence. Shorter ones are no help.
 PRIORS = {32: 0.95, 16: 0.9, 8: 0.8, 4: 0.6}

@@ -17,8 +17,8 @@ from minispec.bench.plan import (
 from minispec.bench.simulate import System, simulate
 from minispec.config.curves import curve
 from minispec.config.settings import DrafterConfig
-from minispec.spec.plan import Measurements
-from minispec.spec.policy import POLICIES
+from minispec.spec.policy.builtin import POLICIES
+from minispec.spec.policy.plan import Measurements
 from tests.support.engines import greedy
 from tests.support.world import World
 

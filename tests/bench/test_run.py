@@ -21,7 +21,7 @@ from minispec.bench.methods import METHODS
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
 from tests.bench.test_text import cells_of
-from tests.heads.support import head_files, save_head
+from tests.spec.heads.support import head_files, save_head
 from tests.support.servers import Server, eventually
 
 BENCH = [sys.executable, "-m", "minispec.bench"]

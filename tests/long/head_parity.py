@@ -25,7 +25,7 @@ from speculators.models import dflash, dspark, eagle3
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
 from minispec.spec.heads import block, eagle
-from tests.heads.support import record_proposals, use_head
+from tests.spec.heads.support import record_proposals, use_head
 from tests.support.engines import greedy, make_engine, random_prompts
 
 HIDDEN, LAYERS, VOCAB, REDUCED, BLOCK, MASK = 256, 12, 2048, 768, 8, 2047

@@ -6,8 +6,8 @@ from minispec.bench.plan import ordinary_throughput, parallel_throughput
 from minispec.bench.report import table
 from minispec.bench.simulate import System, simulate
 from minispec.config.curves import curve
-from minispec.spec.plan import Measurements
-from minispec.spec.policy import POLICIES
+from minispec.spec.policy.builtin import POLICIES
+from minispec.spec.policy.plan import Measurements
 
 TARGET_S, DRAFTS = 0.030, 3  # flat, as on a GPU
 

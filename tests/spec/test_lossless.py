@@ -9,9 +9,9 @@ import torch
 from minispec import Draft, Plan, Proposer
 from minispec.config.settings import DrafterConfig
 from minispec.engine.sampling import picks
-from minispec.spec import auto
-from minispec.spec.calibration import Calibration
-from minispec.spec.policy import POLICIES
+from minispec.spec.policy import auto
+from minispec.spec.policy.builtin import POLICIES
+from minispec.spec.policy.calibration import Calibration
 from minispec.spec.target.mirror import Mirror
 from minispec.testing import THRESHOLD, p_value, sample
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids

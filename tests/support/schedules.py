@@ -16,7 +16,7 @@ from tqdm import tqdm
 from minispec.config.settings import DrafterConfig
 from minispec.engine.device import hardware
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.spec.policy import POLICIES
+from minispec.spec.policy.builtin import POLICIES
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.grammars import FORMS, compiled_at_once
 from tests.support.models import save_model

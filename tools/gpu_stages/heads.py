@@ -7,7 +7,14 @@ from pathlib import Path
 from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.spec.heads.proposer import HeadProposer
-from tests.heads.support import KINDS, head_files, record_proposals, save_head, tokens_of, use_head
+from tests.spec.heads.support import (
+    KINDS,
+    head_files,
+    record_proposals,
+    save_head,
+    tokens_of,
+    use_head,
+)
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import save_model
 from tools.gpu_stages.stage import CONFIGS, Stage

@@ -14,8 +14,8 @@ from minispec.engine.batch import View
 from minispec.engine.request import Request
 from minispec.engine.work import Tree, Work
 from minispec.net.messages import TRUNK, Branch, Wanted
-from minispec.spec.calibration import typical_chance
 from minispec.spec.drafter.hints import hints_after
+from minispec.spec.policy.calibration import typical_chance
 
 LEAST_WORTH = 0.02  # preparing for rarer outcomes only takes bandwidth from a target nearby
 

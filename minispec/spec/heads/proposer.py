@@ -18,11 +18,11 @@ from minispec.engine.device import hardware
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.engine.runner import memory
-from minispec.spec.auto import TREE_NODES
 from minispec.spec.heads.head import Head, Reach
 from minispec.spec.heads.load import load_head
 from minispec.spec.heads.trees import best_drafts, tree_width
-from minispec.spec.plan import Offer
+from minispec.spec.policy.auto import TREE_NODES
+from minispec.spec.policy.plan import Offer
 from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
 

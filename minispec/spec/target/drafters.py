@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from minispec.engine.request import Outcome
 from minispec.net.link import Peer
 from minispec.net.messages import Reply, Update, Updates
-from minispec.spec.meter import Average, Meter
+from minispec.spec.policy.meter import Average, Meter
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.mirror import Mirror
 

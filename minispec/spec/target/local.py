@@ -12,7 +12,7 @@ from minispec.engine.request import Request
 from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
-from minispec.spec.plan import Offer, Plan
+from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
 

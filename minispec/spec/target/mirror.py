@@ -13,9 +13,9 @@ from minispec.net.messages import (
     Update,
     Wanted,
 )
-from minispec.spec.calibration import Calibration, JudgedTree
 from minispec.spec.matches import NO_MATCH, Context
-from minispec.spec.plan import Offer, Plan
+from minispec.spec.policy.calibration import Calibration, JudgedTree
+from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.guesses import Guesses
 from minispec.spec.target.paths import Chooser
 

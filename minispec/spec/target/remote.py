@@ -13,7 +13,7 @@ from minispec.engine.request import Request
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Hello, Replies, Reply, well_formed
 from minispec.net.transport import Transport
-from minispec.spec.plan import Offer
+from minispec.spec.policy.plan import Offer
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.drafters import RemoteDrafter, figures_by_name
 from minispec.spec.target.mirror import Mirror

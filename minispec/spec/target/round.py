@@ -14,10 +14,10 @@ from minispec.config.settings import SpeculativeConfig
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
 from minispec.net.messages import MAX_AHEAD, Wanted
-from minispec.spec.calibration import Judged, JudgedTree
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Offer, Plan
-from minispec.spec.policy import make_policy
+from minispec.spec.policy.builtin import make_policy
+from minispec.spec.policy.calibration import Judged, JudgedTree
+from minispec.spec.policy.meter import Meter
+from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.paths import Chooser
 from minispec.spec.target.trace import Trace

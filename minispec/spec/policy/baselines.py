@@ -1,6 +1,6 @@
 """Our versions of two other overlap schemes, as policies. docs/architecture.md has the details."""
 
-from minispec.spec.plan import Measurements, Plan
+from minispec.spec.policy.plan import Measurements, Plan
 
 MAX_WINDOW = 16
 

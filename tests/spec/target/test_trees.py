@@ -8,13 +8,13 @@ from minispec import Draft, Plan
 from minispec.api.drafts import depths
 from minispec.config.settings import DrafterConfig
 from minispec.net.messages import Branch
-from minispec.spec.calibration import Calibration
 from minispec.spec.drafter.session import Session
 from minispec.spec.matches import MatchRecord
+from minispec.spec.policy.calibration import Calibration
 from minispec.spec.target.guesses import MAX_PLACES, Guesses
 from minispec.spec.target.paths import Chooser
 from minispec.testing import THRESHOLD, distribution_test
-from tests.spec.test_auto import FLAT, STEPPED, make_world, speedup
+from tests.spec.policy.test_auto import FLAT, STEPPED, make_world, speedup
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import reference_greedy, reference_logits
 from tests.support.world import World

@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from minispec.spec.plan import Measurements, Offer, Plan
+from minispec.spec.policy.plan import Measurements, Offer, Plan
 
 TRIAL_ROUNDS = 8  # of speculating, before its speed-up is judged
 PROBE_ROUND = 3  # of a trial: time is cheaper, which tries costs that may be out of date

@@ -10,7 +10,7 @@ from minispec.engine.device import hardware, transfer
 from minispec.spec.heads import head as heads
 from minispec.spec.heads.proposer import HeadProposer
 from tests.engine.runner.test_gpu_path import CONFIGS, META, Operators
-from tests.heads.support import (
+from tests.spec.heads.support import (
     KINDS,
     head_files,
     open_llm,

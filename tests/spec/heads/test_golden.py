@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from minispec.spec.heads import block, eagle
-from tests.heads.support import (
+from tests.spec.heads.support import (
     KINDS,
     SHARED,
     needs_shared,

@@ -7,8 +7,15 @@ from collections import Counter
 import pytest
 
 from minispec import Plan
-from minispec.spec import auto
-from tests.heads.support import KINDS, head_files, open_llm, record_proposals, save_head, use_head
+from minispec.spec.policy import auto
+from tests.spec.heads.support import (
+    KINDS,
+    head_files,
+    open_llm,
+    record_proposals,
+    save_head,
+    use_head,
+)
 from tests.spec.test_lossless import THRESHOLD, fit, pair  # noqa: F401
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import MOE, make_model, reference_greedy, save_model

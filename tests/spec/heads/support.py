@@ -13,7 +13,7 @@ from minispec.spec.heads.proposer import HeadProposer
 from tests.support.engines import EXACT
 
 KINDS = ["eagle3", "dflash", "dspark", "jetspec"]
-SHARED = Path(__file__).parents[2].resolve().parent / "shared" / "heads"
+SHARED = Path(__file__).parents[3].resolve().parent / "shared" / "heads"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"there is no {SHARED}")
 
 

@@ -17,11 +17,11 @@ from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply
-from minispec.spec.auto import LEAST_SPEEDUP, Auto, AutoPlan
-from minispec.spec.calibration import Calibration
-from minispec.spec.costs import CostCurve
-from minispec.spec.meter import Meter
-from minispec.spec.plan import Measurements
+from minispec.spec.policy.auto import LEAST_SPEEDUP, Auto, AutoPlan
+from minispec.spec.policy.calibration import Calibration
+from minispec.spec.policy.costs import CostCurve
+from minispec.spec.policy.meter import Meter
+from minispec.spec.policy.plan import Measurements
 from minispec.spec.target.mirror import Mirror
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import save_model

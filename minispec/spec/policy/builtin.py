@@ -2,9 +2,9 @@
 
 from minispec.api.errors import ConfigError
 from minispec.config.plugins import instantiate, is_plugin
-from minispec.spec.auto import Auto
-from minispec.spec.baselines import MineDraft, Pearl
-from minispec.spec.plan import Measurements, Plan, Policy
+from minispec.spec.policy.auto import Auto
+from minispec.spec.policy.baselines import MineDraft, Pearl
+from minispec.spec.policy.plan import Measurements, Plan, Policy
 
 
 class Ordinary:

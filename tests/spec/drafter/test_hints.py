@@ -10,7 +10,7 @@ from minispec.spec.drafter import branches, session
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.drafter.hints import hints_after
 from minispec.spec.target.guesses import Guesses
-from tests.spec.test_session import PROMPT, Client
+from tests.spec.drafter.test_session import PROMPT, Client
 from tests.support.engines import make_engine
 from tests.support.models import VOCAB, reference_greedy
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minispec.spec.calibration import Calibration
-from minispec.spec.costs import CostCurve
 from minispec.spec.matches import MatchRecord
-from minispec.spec.plan import Measurements
+from minispec.spec.policy.calibration import Calibration
+from minispec.spec.policy.costs import CostCurve
+from minispec.spec.policy.plan import Measurements
 
 MANY_PROPOSALS = 256
 FIRST_ANSWER_TOKENS = 32  # expected of an answer, until some have ended

@@ -12,13 +12,13 @@ from minispec.config.curves import curve
 from minispec.config.settings import SpeculativeConfig
 from minispec.engine.request import Request
 from minispec.server.http import costs
-from minispec.spec.auto import Auto
-from minispec.spec.calibration import Calibration
 from minispec.spec.matches import PRIORS, WINDOW, Context, Match, MatchRecord
+from minispec.spec.policy.auto import Auto
+from minispec.spec.policy.calibration import Calibration
 from minispec.spec.target.guesses import Guesses
 from minispec.spec.target.ngram import NgramProposer
 from minispec.spec.target.paths import Chooser
-from tests.spec.test_auto import STEPPED, models  # noqa: F401
+from tests.spec.policy.test_auto import STEPPED, models  # noqa: F401
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import VOCAB, make_model, reference_greedy, save_model
 from tests.support.world import World

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from minispec.spec.plan import Measurements
-from minispec.spec.policy import make_policy
+from minispec.spec.policy.builtin import make_policy
+from minispec.spec.policy.plan import Measurements
 from minispec.spec.target.breaker import Breaker
 
 

@@ -13,7 +13,7 @@ from minispec.engine.model.files import ModelFiles
 from minispec.spec.heads.formats import is_head, read_head_config
 from minispec.spec.heads.load import load_head
 from tests.engine.runner.test_gpu_path import CONFIGS
-from tests.heads.support import head_files, open_llm, record_proposals, save_head
+from tests.spec.heads.support import head_files, open_llm, record_proposals, save_head
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.hub import serve_hub
 

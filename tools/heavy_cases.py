@@ -17,7 +17,7 @@ from minispec.server.http.limits import (
     MAX_TOTAL_LOGPROBS,
     USUAL_CONTEXT,
 )
-from minispec.server.http.schemas import (
+from minispec.server.routes.schemas import (
     MAX_FIELD_BYTES,
     MAX_LISTED_TOKENS,
     MAX_LOGPROBS,

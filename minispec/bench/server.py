@@ -27,8 +27,8 @@ from minispec.config.settings import EngineConfig, ServerConfig, SpeculativeConf
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
 from minispec.server.http.responses import json_response
-from minispec.server.http.routes import create_app
 from minispec.server.lifecycle import claim_port, serve
+from minispec.server.routes.app import create_app
 from minispec.server.worker import Worker
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Policy

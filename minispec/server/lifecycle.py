@@ -22,7 +22,7 @@ from minispec.engine.device import openmp
 from minispec.server.http import limits
 from minispec.server.http.connections import Connection
 from minispec.server.http.gate import Gate, with_cors
-from minispec.server.http.routes import create_app
+from minispec.server.routes.app import create_app
 from minispec.server.signals import Signals, exit_now
 from minispec.server.worker import Worker
 

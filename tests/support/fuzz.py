@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from openai.types import ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from minispec.server.http import schemas
+from minispec.server.routes import schemas
 
 one = st.sampled_from
 EXTREMES = [-(2**63) - 1, -1, 0, 2**31, 2**64, 10**400, -0.0, 1e-320, 1e308, float("nan")]

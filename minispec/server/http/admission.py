@@ -12,8 +12,8 @@ from minispec.api.params import SamplingParams
 from minispec.server.http import costs, limits
 from minispec.server.http.backend import Backend, CheckedPrompt, HttpJob
 from minispec.server.http.budget import Claim
-from minispec.server.http.intake import Order
-from minispec.server.http.render import Renderer
+from minispec.server.routes.intake import Order
+from minispec.server.routes.render import Renderer
 
 TOKENS_AHEAD = 256  # of each sequence; a GPU makes fewer between two calls of `claim_output`
 

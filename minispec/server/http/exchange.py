@@ -15,9 +15,9 @@ from minispec.server.http import costs, limits
 from minispec.server.http.admission import Admitted, Client, admit, check_grammar, check_params
 from minispec.server.http.backend import Backend
 from minispec.server.http.budget import Budget, Claim
-from minispec.server.http.intake import Order
 from minispec.server.http.lanes import SLICE_BYTES, Lane, Lanes, lane_of
 from minispec.server.http.responses import send_pieces, send_stream, send_whole
+from minispec.server.routes.intake import Order
 
 Handler = Callable[[bytes, Claim], Order | bytes]  # from a body, to an order or the answer's JSON
 

@@ -11,7 +11,7 @@ from minispec.api.errors import MinispecError
 from minispec.server.http.backend import HttpJob
 from minispec.server.http.failures import body_of, error_body, status_of
 from minispec.server.http.lanes import Lanes, take_slice
-from minispec.server.http.render import Renderer
+from minispec.server.routes.render import Renderer
 
 JSON = (b"content-type", b"application/json")
 EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]

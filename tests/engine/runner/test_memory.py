@@ -21,7 +21,7 @@ from minispec.engine.device import hardware
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner import memory
 from minispec.engine.runner.runner import Runner
-from minispec.server.http.routes import create_app
+from minispec.server.routes.app import create_app
 from minispec.server.worker import Worker
 
 META = torch.device("meta")

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from minispec.server.http import scores
 from minispec.server.http.backend import TextCodec
-from minispec.server.http.render import Cursor, Renderer
-from minispec.server.http.reply import Reply
-from minispec.server.http.schemas import ChatBody, CompletionBody
-from minispec.server.http.scores import Offsets, Scores
+from minispec.server.routes import scores
+from minispec.server.routes.render import Cursor, Renderer
+from minispec.server.routes.reply import Reply
+from minispec.server.routes.schemas import ChatBody, CompletionBody
+from minispec.server.routes.scores import Offsets, Scores
 
 Json = dict[str, Any]
 TOKENS_PER_PIECE = 1024  # whose text is searched for tags

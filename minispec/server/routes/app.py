@@ -16,10 +16,10 @@ from minispec.server.http.backend import Backend
 from minispec.server.http.budget import MB, Budget, Claim
 from minispec.server.http.exchange import Exchange, Handler
 from minispec.server.http.failures import FieldError
-from minispec.server.http.intake import Intake, Order
 from minispec.server.http.lanes import Lanes
 from minispec.server.http.responses import error_response, failure_response, json_response
-from minispec.server.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from minispec.server.routes.intake import Intake, Order
+from minispec.server.routes.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 
 
 def create_app(backend: Backend, config: ServerConfig) -> FastAPI:

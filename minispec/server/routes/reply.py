@@ -3,8 +3,8 @@
 import secrets
 from typing import Any
 
-from minispec.server.http.calls import Call, CallSplitter
-from minispec.server.http.reasoning import ReasoningSplitter
+from minispec.server.routes.calls import Call, CallSplitter
+from minispec.server.routes.reasoning import ReasoningSplitter
 
 Json = dict[str, Any]
 

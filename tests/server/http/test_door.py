@@ -23,8 +23,8 @@ from minispec.engine.text.grammar_trial import TooSlowError, Trial
 from minispec.engine.text.prompts import Checked
 from minispec.server import lifecycle, worker
 from minispec.server.http import connections, costs, exchange, lanes, limits
-from minispec.server.http.routes import create_app
-from minispec.server.http.schemas import Generation
+from minispec.server.routes.app import create_app
+from minispec.server.routes.schemas import Generation
 from tests.support.models import save_model
 from tests.support.servers import PATIENCE_S, Client, eventually
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from minispec.api.params import THOUGHT_TAGS
 from minispec.config.settings import ServerConfig
-from minispec.server.http import calls
-from minispec.server.http.arguments import AnyOrder, json_rule
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import FieldError
-from minispec.server.http.schemas import ChatBody, Function
+from minispec.server.routes import calls
+from minispec.server.routes.arguments import AnyOrder, json_rule
+from minispec.server.routes.schemas import ChatBody, Function
 
 Json = dict[str, Any]
 

@@ -8,7 +8,8 @@ import httpx
 import openai
 import pytest
 
-from minispec.server.http import limits, schemas
+from minispec.server.http import limits
+from minispec.server.routes import schemas
 from tests.support.engines import random_prompts
 from tests.support.models import BOS, VOCAB, reference_greedy, reference_logits, save_model
 from tests.support.servers import ALWAYS_DRAFT, Server, eventually

@@ -14,12 +14,12 @@ from minispec.api.messages import ToolsNotShownError
 from minispec.api.params import SamplingParams
 from minispec.config.settings import ServerConfig
 from minispec.server.http.backend import Backend
-from minispec.server.http.choices import ChatRenderer, CompletionRenderer
 from minispec.server.http.failures import FieldError, naming_fields
-from minispec.server.http.reasoning import ReasoningSplitter, thought_state
-from minispec.server.http.render import Renderer
-from minispec.server.http.reply import Reply
-from minispec.server.http.schemas import (
+from minispec.server.routes.choices import ChatRenderer, CompletionRenderer
+from minispec.server.routes.reasoning import ReasoningSplitter, thought_state
+from minispec.server.routes.render import Renderer
+from minispec.server.routes.reply import Reply
+from minispec.server.routes.schemas import (
     ChatBody,
     CompletionBody,
     Conversation,
@@ -27,7 +27,7 @@ from minispec.server.http.schemas import (
     Generation,
     TokenizeBody,
 )
-from minispec.server.http.tools import tool_use
+from minispec.server.routes.tools import tool_use
 
 Json = dict[str, Any]
 

@@ -7,10 +7,11 @@ import pytest
 
 from minispec.api.errors import RequestError
 from minispec.config.settings import ServerConfig
-from minispec.server.http import body, schemas
+from minispec.server.http import body
 from minispec.server.http.failures import FieldError
-from minispec.server.http.schemas import ChatBody, CompletionBody, DetokenizeBody
-from minispec.server.http.tools import tool_use
+from minispec.server.routes import schemas
+from minispec.server.routes.schemas import ChatBody, CompletionBody, DetokenizeBody
+from minispec.server.routes.tools import tool_use
 
 HELLO = [{"role": "user", "content": "Hello"}]
 MANY = 20_000

@@ -14,11 +14,12 @@ from typing import Any
 import msgspec
 
 from minispec.api.outputs import CompletionOutput, RequestOutput
-from minispec.server.http import pieces, scores
+from minispec.server.http import pieces
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import failure_of_choice
-from minispec.server.http.schemas import Generation
-from minispec.server.http.scores import Spellings
+from minispec.server.routes import scores
+from minispec.server.routes.schemas import Generation
+from minispec.server.routes.scores import Spellings
 
 Json = dict[str, Any]
 

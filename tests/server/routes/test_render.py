@@ -8,9 +8,9 @@ from minispec.api.outputs import CompletionOutput, GenerationError, Logprob, Req
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.server.http.choices import ChatRenderer, CompletionRenderer
-from minispec.server.http.reply import Reply
-from minispec.server.http.schemas import ChatBody, CompletionBody
+from minispec.server.routes.choices import ChatRenderer, CompletionRenderer
+from minispec.server.routes.reply import Reply
+from minispec.server.routes.schemas import ChatBody, CompletionBody
 from tests.support.models import TURN
 from tests.support.sentencepiece import save_sentencepiece
 

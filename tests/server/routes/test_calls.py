@@ -14,10 +14,10 @@ from minispec.api.errors import RequestError
 from minispec.config.settings import ServerConfig
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.server.http.calls import BareJson, Hermes
-from minispec.server.http.reasoning import ReasoningSplitter
-from minispec.server.http.schemas import ChatBody
-from minispec.server.http.tools import tool_use
+from minispec.server.routes.calls import BareJson, Hermes
+from minispec.server.routes.reasoning import ReasoningSplitter
+from minispec.server.routes.schemas import ChatBody
+from minispec.server.routes.tools import tool_use
 from tests.support.scripted import save_scripted
 
 F = '{"name": "f", "arguments": {"a": 1}}'

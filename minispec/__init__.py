@@ -19,9 +19,9 @@ _LAZY = {
     "LLM": "llm",
     "Proposer": "engine.proposer",
     "Trial": "engine.acceptance",
-    "Offer": "spec.plan",
-    "Measurements": "spec.plan",
-    "Plan": "spec.plan",
+    "Offer": "spec.policy.plan",
+    "Measurements": "spec.policy.plan",
+    "Plan": "spec.policy.plan",
 }
 
 __all__ = [

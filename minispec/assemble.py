@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.config.plugins import is_plugin
-from minispec.config.settings import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware
 from minispec.engine.proposer import Proposer

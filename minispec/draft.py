@@ -1,18 +1,18 @@
 """Serve a small model to its own users, and draft for targets with the time that it has spare."""
 
-import argparse
 import dataclasses
 import logging
 import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from minispec.api.errors import MinispecError
 from minispec.cli.command import ServerParser
 from minispec.cli.flags import from_flags, run_command
-from minispec.config.settings import MAX_NAME_CHARS, DrafterConfig, EngineConfig, ServerConfig
-from minispec.engine.children import exit_with_parent
+from minispec.config import DrafterConfig, EngineConfig, ServerConfig
+from minispec.config.drafter import MAX_NAME_CHARS
 from minispec.server.signals import exit_on_signal
 
 log = logging.getLogger("minispec.draft")  # `__name__` may be `__main__`
@@ -23,16 +23,10 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m minispec.draf
     parser.add_config(EngineConfig)
     parser.add_config(DrafterConfig)
     parser.add_config(ServerConfig, port=8001)
-    parser.add_argument("--owner-folder", type=Path, help=argparse.SUPPRESS)
     args = parser.read(argv)
     config, drafter = from_flags(EngineConfig, args), from_flags(DrafterConfig, args)
-    if args.owner_folder:
-        _draft_for_owner(dataclasses.replace(config, drafts_only=True), drafter, args.owner_folder)
-    else:
-        _serve(config, drafter, from_flags(ServerConfig, args))
+    server = from_flags(ServerConfig, args)
 
-
-def _serve(config: EngineConfig, drafter: DrafterConfig, server: ServerConfig) -> None:
     exit_on_signal()
     # These take seconds to import, which `--help` and a mistyped flag need not wait for.
     from minispec.assemble import build_drafter
@@ -58,17 +52,15 @@ def default_name(host: str, port: int) -> str:
     return name if len(name) <= MAX_NAME_CHARS else f"{name[: half - 1]}~{name[-half:]}"
 
 
-def _draft_for_owner(config: EngineConfig, drafter: DrafterConfig, folder: Path) -> None:
-    """The child of `spec.target.owned.OwnedProposer`: no HTTP, and no life beyond its parent's."""
-    exit_with_parent([folder / "link", folder / "error"])
-    logging.getLogger("minispec").setLevel(logging.WARNING)
+def draft_for_owner(engine: dict[str, Any], drafter: dict[str, Any], error_file: str) -> None:
+    """As the `Child` of an `OwnedProposer`, with no HTTP."""
     from minispec.assemble import build_drafter
     from minispec.engine.device import collector
 
     try:
-        service = build_drafter(config, dataclasses.replace(drafter, name=drafter.name or "child"))
+        service = build_drafter(EngineConfig(**engine), DrafterConfig(**drafter))
     except MinispecError as error:
-        (folder / "error").write_text(str(error))  # for the owner to raise
+        Path(error_file).write_text(str(error))  # for the owner to raise
         sys.exit(1)
     if service.engine.runner.asynchronous:
         collector.calm()

@@ -12,7 +12,8 @@ from minispec.api.options import is_kind
 from minispec.api.outputs import GenerationError, OutputPiece, RequestOutput
 from minispec.api.params import SamplingParams
 from minispec.assemble import build_target
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.cli.vllm import from_keywords
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
 from minispec.engine.proposer import Proposer
@@ -38,7 +39,7 @@ class LLM:
         speculative_config: Mapping[str, Any] | Proposer | None = None,
         **options: Any,
     ) -> None:
-        config = EngineConfig.from_dict({"model": model, **options})
+        config = from_keywords(EngineConfig, {"model": model, **options})
         follow_if_launched(config)
         if isinstance(speculative_config, Proposer):
             engine = Engine(config, proposers=[speculative_config])
@@ -48,7 +49,9 @@ class LLM:
                 engine.close()
                 raise
         elif isinstance(speculative_config, Mapping | None):
-            engine = build_target(config, SpeculativeConfig.from_dict(speculative_config or {}))
+            engine = build_target(
+                config, from_keywords(SpeculativeConfig, speculative_config or {})
+            )
         else:
             raise ConfigError("speculative_config must be a dict or a Proposer")
         stepper = Stepper(engine)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minispec.cli.command import ServerParser, speculative_config
 from minispec.cli.flags import from_flags, run_command
-from minispec.config.settings import EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.server.signals import exit_on_signal
 
 

@@ -16,7 +16,8 @@ from scipy import stats
 from minispec.api.errors import MinispecError
 from minispec.api.params import SamplingParams
 from minispec.assemble import build_target
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.cli.vllm import from_keywords
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.acceptance import AcceptanceRule
 from minispec.engine.core import Engine
 
@@ -45,7 +46,9 @@ def distribution_test(
         exact = {"device": "cpu", "dtype": "float32", "num_kv_blocks": 2048, "seed": seed}
         config = EngineConfig.from_dict({"model": paths[0], "max_num_batched_tokens": 4096} | exact)
         drafts = {"model": paths[1], "policy": "ordinary", **(speculative_config or {})}
-        engine = build_target(config, SpeculativeConfig.from_dict({"num_kv_blocks": 2048} | drafts))
+        engine = build_target(
+            config, from_keywords(SpeculativeConfig, {"num_kv_blocks": 2048} | drafts)
+        )
         try:
             engine.acceptance_rule = rule
             outputs = sample(engine, sequences)

@@ -9,7 +9,7 @@ import torch
 
 from minispec import SamplingParams
 from minispec.cli.flags import Parser, from_flags, run_command
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 

@@ -5,7 +5,15 @@ class MinispecError(Exception):
     """A failure that its message explains in full, so that no traceback is needed."""
 
 
-class ConfigError(MinispecError, ValueError):
+class InputError(MinispecError, ValueError):
+    """What the user gave is wrong. `param` names the setting or the field, if one is at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ConfigError(InputError):
     """A flag or keyword is wrong."""
 
 
@@ -13,7 +21,7 @@ class CheckpointError(MinispecError, ValueError):
     """A model cannot be loaded."""
 
 
-class RequestError(MinispecError, ValueError):
+class RequestError(InputError):
     """One request is refused. The engine and the other requests are unaffected."""
 
 
@@ -23,3 +31,8 @@ class OverloadedError(MinispecError):
 
 class UnavailableError(MinispecError):
     """The engine is shutting down or has died."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, as the cause within one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,8 +1,5 @@
 """How much work a grammar may be given, so that a server can queue cheap and dear ones apart."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -34,14 +31,5 @@ class Terms:
         if effort > self.effort:
             raise MoreEffortError(effort)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """To the grammars that this thread compiles meanwhile."""
-        token = TERMS.set(self)
-        try:
-            yield
-        finally:
-            TERMS.reset(token)
 
-
-TERMS = ContextVar[Terms]("terms")
+UNLIMITED = Terms()

@@ -2,20 +2,19 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
-import operator
 import types
 import typing
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
-_BOUNDS = {
-    "ge": (operator.ge, "at least"),
-    "gt": (operator.gt, "above"),
-    "le": (operator.le, "at most"),
-}
-_SCALARS = {int: "an integer", float: "a finite number", bool: "true or false", str: "a string"}
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from minispec.api.errors import InputError
+
+STRICT = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 def option(default: Any = dataclasses.MISSING, help: str = "", **rules: Any) -> Any:
@@ -46,33 +45,37 @@ def is_kind(value: Any, kind: type) -> bool:
     return isinstance(value, kind)
 
 
-def check_options(instance: Any, error: type[Exception]) -> None:
+def check_options(instance: Any, error: type[InputError]) -> None:
     """Raise `error` for the first scalar field of the wrong type or out of its range."""
-    for field in dataclasses.fields(instance):
-        value, allowed, rules = getattr(instance, field.name), kinds(field), field.metadata
-        if allowed[0] not in _SCALARS or (value is None and type(None) in allowed):
-            continue
-        if Sequence[str] in allowed and isinstance(value, list | tuple):
-            if not all(isinstance(each, str) for each in value):
-                raise error(f"{field.name} must be strings, not {value!r:.80}")
-            continue
+    for name, aliases, adapter in _adapters(instance.__class__):
+        value = getattr(instance, name)
         if isinstance(value, str):
-            value = rules.get("aliases", {}).get(value, value)
-        wanted = None
-        if not is_kind(value, allowed[0]):
-            wanted = _SCALARS[allowed[0]]
-        elif value not in rules.get("choices", [value]):
-            wanted = f"one of {', '.join(rules['choices'])}"
-        else:
-            for rule, (holds, words) in _BOUNDS.items():
-                if rule in rules and not holds(value, rules[rule]):
-                    wanted = f"{words} {rules[rule]}"
-        if wanted:
-            raise error(f"{field.name} must be {wanted}, not {value!r:.80}")
-        object.__setattr__(instance, field.name, allowed[0](value))
+            value = aliases.get(value, value)
+        elif type(value).__module__ == "numpy":
+            value = value.tolist()
+        try:
+            object.__setattr__(instance, name, adapter.validate_python(value))
+        except ValidationError as invalid:
+            wanted = invalid.errors()[0]["msg"].removeprefix("Input should ")
+            raise error(f"{name} must {wanted}, not {value!r:.80}", name) from None
 
 
-def check_names(given: Iterable[str], cls: Any, error: type[Exception]) -> None:
+@functools.cache
+def _adapters(cls: type) -> list[tuple[str, dict[str, str], TypeAdapter[Any]]]:
+    adapters = []
+    for field in dataclasses.fields(cls):
+        (kind, *others), rules = kinds(field), field.metadata
+        if kind in (int, float, bool, str):
+            bounds = Field(**{rule: rules[rule] for rule in ("ge", "gt", "le") if rule in rules})
+            first: Any = (
+                Literal[rules["choices"]] if "choices" in rules else Annotated[kind, bounds]
+            )
+            adapter = TypeAdapter[Any](typing.Union[first, *others], config=STRICT)
+            adapters.append((field.name, rules.get("aliases", {}), adapter))
+    return adapters
+
+
+def check_names(given: Iterable[str], cls: Any, error: type[InputError]) -> None:
     """Raise `error` for the first name that is no field of `cls`, and suggest the nearest."""
     known = [field.name for field in dataclasses.fields(cls)]
     for name in given:

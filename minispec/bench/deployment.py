@@ -10,8 +10,8 @@ from minispec.bench import roofline
 from minispec.bench.roofline import CARDS, Roofline
 from minispec.bench.simulate import System
 from minispec.bench.traces import read_trace
+from minispec.config.base import Config
 from minispec.config.curves import Curve, curve, parse_points
-from minispec.config.settings import Config
 from minispec.spec.policy.builtin import POLICIES
 
 METHODS = ("plain", "standalone", *POLICIES)

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from minispec.api.errors import ConfigError
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.config.plugins import is_plugin, load_class
-from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.spec.policy.builtin import POLICIES, make_policy
 
 METHODS = ("plain", "standalone", "standalone-auto", "ngram", *POLICIES)

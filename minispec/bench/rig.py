@@ -16,7 +16,7 @@ from minispec.bench.methods import Method
 from minispec.bench.processes import Server, usable_cores
 from minispec.bench.relay import Relay
 from minispec.cli.flags import to_flags
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 
 
 @dataclass

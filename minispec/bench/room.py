@@ -8,8 +8,8 @@ from typing import Any
 from minispec.api.errors import ConfigError
 from minispec.assemble import build_proposer, share_gpu
 from minispec.bench.methods import Method
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.config.plugins import is_plugin
-from minispec.config.settings import EngineConfig, SpeculativeConfig
 from minispec.engine.device import hardware
 from minispec.engine.proposer import Proposer
 

@@ -18,8 +18,9 @@ from minispec.bench.rig import Contender, Rig
 from minispec.bench.traces import TracedRound, read_trace
 from minispec.bench.workloads import Workload, add_workload_flags, workloads_from_flags
 from minispec.cli.flags import Parser, from_flags, parse_counts
+from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config.base import Config
 from minispec.config.curves import parse_points
-from minispec.config.settings import Config, EngineConfig, SpeculativeConfig
 
 SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
 

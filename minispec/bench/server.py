@@ -22,8 +22,8 @@ from minispec.assemble import build_proposer
 from minispec.bench.processes import CAUSE
 from minispec.bench.room import proposers
 from minispec.cli.flags import Parser, from_flags, run_command
+from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.config.plugins import describe_error
-from minispec.config.settings import EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
 from minispec.server.http.responses import json_response

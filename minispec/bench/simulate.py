@@ -17,9 +17,9 @@ from functools import partial
 
 from minispec.api.drafts import Draft
 from minispec.api.params import SamplingParams
-from minispec.config.settings import SpeculativeConfig
-from minispec.engine.proposer import Outcome, Step
-from minispec.engine.request import Request
+from minispec.config import SpeculativeConfig
+from minispec.engine.proposer import Step
+from minispec.engine.request import Outcome, Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
@@ -218,7 +218,7 @@ class _Target:
         totals, outcomes = self.world.totals, []
         for request in requests:
             accepted = [*request.drafts, WRONG].index(WRONG)
-            outcomes.append(Outcome(request, len(request.proposal), accepted))
+            outcomes.append(Outcome.of(request, range(accepted)))
             totals.tokens += accepted + 1
             totals.accepted += accepted
             totals.drafted_requests += bool(request.proposal)

@@ -14,7 +14,7 @@ from minispec.api.options import option
 from minispec.bench.datasets import Messages, Row, read_rows
 from minispec.bench.text import printable
 from minispec.cli.flags import Parser, from_flags
-from minispec.config.settings import Config
+from minispec.config.base import Config
 
 if TYPE_CHECKING:
     from minispec.engine.text.tokenizer import Tokenizer

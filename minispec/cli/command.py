@@ -18,7 +18,8 @@ from minispec.api.options import kinds
 from minispec.cli import vllm
 from minispec.cli.flags import Parser, flags_of, naming_flags, respell
 from minispec.cli.settings_file import read_entries
-from minispec.config.settings import Config, SpeculativeConfig
+from minispec.config import SpeculativeConfig
+from minispec.config.base import Config
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,7 @@ class ServerParser(Parser):
 
 def speculative_config(args: argparse.Namespace) -> SpeculativeConfig:
     with naming_flags(SpeculativeConfig):
-        return SpeculativeConfig.from_dict(args.speculative_config)
+        return vllm.from_keywords(SpeculativeConfig, args.speculative_config)
 
 
 def _take_key_from_environment(args: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from minispec.api.errors import ConfigError, MinispecError
 from minispec.api.options import kinds
 from minispec.cli.vllm import RENAMED
-from minispec.config.settings import Config
+from minispec.config.base import Config
 
 C = TypeVar("C", bound=Config)
 
@@ -98,10 +98,11 @@ def naming_flags(cls: type[Config]) -> Iterator[None]:
     """Make an error about a field's value name its flag."""
     try:
         yield
-    except MinispecError as error:
-        name, _, rest = str(error).partition(" must ")
-        spelled = {field.name: f"--{flag}" for field, flag in flags_of(cls)}
-        raise type(error)(f"{spelled[name]} must {rest}" if name in spelled else error) from None
+    except ConfigError as error:
+        flag = {field.name: f"--{flag}" for field, flag in flags_of(cls)}.get(error.param or "")
+        if not (flag and error.param):
+            raise
+        raise ConfigError(str(error).replace(error.param, flag, 1)) from None
 
 
 def to_flags(config: Config) -> list[str]:

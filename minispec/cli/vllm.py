@@ -1,11 +1,16 @@
 """vLLM's options that minispec has under another name, does not need, or lacks."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from minispec.api.errors import ConfigError
+from minispec.config import SpeculativeConfig
+from minispec.config.base import Config
+
+C = TypeVar("C", bound=Config)
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +91,6 @@ NEEDLESS = {
     "optimization_level": Needless(_NO_COMPILER),
     "max_seq_len_to_capture": Needless("CUDA graphs cover every length"),
     "guided_decoding_backend": Needless("grammars are llguidance's", ("auto", "guidance")),
-    "max_logprobs": Needless("the limit is fixed, and docs/limits.md states it"),
     "logprobs_mode": Needless("logprobs are those of the model's own logits", ("raw_logprobs",)),
     "enable_reasoning": _switch("--reasoning-parser alone turns it on"),
     "response_role": Needless("answers have the role assistant", ("assistant",)),
@@ -107,6 +111,10 @@ NEEDLESS = {
     "disable_frontend_multiprocessing": _switch("HTTP and the engine share a process"),
     "api_server_count": Needless("HTTP and the engine share a process", ("1",)),
 }
+
+NEEDLESS_IN_PYTHON = dict.fromkeys(
+    ["max_logprobs", "enable_prompt_tokens_details"], Needless("it is a setting of the server")
+)
 
 NEEDLESS_SPECULATIVE = {
     "code_revision": Needless(_NO_REMOTE_CODE),
@@ -171,10 +179,10 @@ def refuse_if_lacking(name: str, spelled: str) -> None:
             raise ConfigError(f"{spelled} is not supported: {instead}")
 
 
-def own_options(
-    options: Mapping[str, Any], fields: set[str], needless: Mapping[str, Needless]
-) -> dict[str, Any]:
-    """Keywords without vLLM's needless ones. What is unknown to both stays."""
+def from_keywords(cls: type[C], options: Mapping[str, Any]) -> C:
+    """An `EngineConfig` or a `SpeculativeConfig`, from keywords that may be vLLM's."""
+    fields = {field.name for field in dataclasses.fields(cls)}
+    needless = NEEDLESS_SPECULATIVE if cls is SpeculativeConfig else NEEDLESS | NEEDLESS_IN_PYTHON
     own = {}
     for name, value in options.items():
         renamed = RENAMED.get(f"--{name}".replace("_", "-"), "")[2:].replace("-", "_")
@@ -187,4 +195,4 @@ def own_options(
             own[name] = value
         elif value is not None:
             log.info("%s", excuse(needless[name], f"{name}={value!r}", value))
-    return own
+    return cls.from_dict(own)

@@ -19,7 +19,9 @@ def parse_points(name: str, text: str | None) -> dict[int, float]:
             return points
     except ValueError:
         pass
-    raise ConfigError(f"{name} must be positive COUNT:MS pairs like 1:160,4:170, not {text!r}")
+    raise ConfigError(
+        f"{name} must be positive COUNT:MS pairs like 1:160,4:170, not {text!r}", name
+    )
 
 
 def curve(points: Mapping[int, float]) -> Curve:

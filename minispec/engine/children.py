@@ -1,7 +1,10 @@
 """Child processes that need no `__main__` guard, and that end when their parent does."""
 
 import contextlib
+import json
+import logging
 import os
+import pkgutil
 import secrets
 import select
 import shutil
@@ -11,23 +14,32 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from minispec.api.errors import MinispecError
 
 _SCRATCH_PREFIX = f"minispec-{secrets.token_hex(4)}"  # a process id may recur, in another container
 
 
 class Child:
-    """A fresh interpreter that runs one of our modules, and never imports the parent's script."""
+    """A fresh interpreter that calls one of our functions, and never imports the parent's script.
 
-    def __init__(self, module: str, arguments: Sequence[str]) -> None:
+    `function` is named as `module:name`, and gets `keywords` as JSON turns them out. However the
+    parent ends, the child does too, and removes the `leftovers` and their folder.
+    """
+
+    def __init__(self, function: str, leftovers: Sequence[Path], **keywords: Any) -> None:
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
+            [sys.executable, "-P", "-m", __name__, function, *leftovers],
             stdin=subprocess.PIPE,
+            text=True,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
             start_new_session=True,  # Ctrl-C in a notebook interrupts a cell, not the child
         )
+        print(json.dumps(keywords), file=self.process.stdin, flush=True)
 
     def close(self) -> None:
         self.process.kill()  # it holds nothing worth a graceful end, and may be frozen
@@ -50,8 +62,7 @@ def end_children() -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def exit_with_parent(leftovers: Sequence[Path]) -> None:
-    """Call in the child. However the parent ends, it removes these files and their folder."""
+def _exit_with_parent(leftovers: Sequence[Path]) -> None:
     parent = os.getppid()
 
     def watch() -> None:
@@ -65,3 +76,17 @@ def exit_with_parent(leftovers: Sequence[Path]) -> None:
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _main(function: str, *leftovers: str) -> None:
+    keywords = json.loads(sys.stdin.readline())
+    _exit_with_parent([Path(each) for each in leftovers])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    try:
+        pkgutil.resolve_name(function)(**keywords)
+    except MinispecError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

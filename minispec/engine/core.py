@@ -11,7 +11,7 @@ from minispec.api.drafts import MAX_TREE_NODES, BadProposalError, check_proposal
 from minispec.api.errors import RequestError
 from minispec.api.outputs import CompletionOutput, Logprobs, RequestOutput
 from minispec.api.params import SamplingParams
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.acceptance import AcceptanceRule, RuledVerification
 from minispec.engine.batch import Move
 from minispec.engine.completion import Completion
@@ -19,7 +19,7 @@ from minispec.engine.device import collector
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
-from minispec.engine.request import Outcome, Request, TreeOutcome
+from minispec.engine.request import Outcome, Request
 from minispec.engine.runner.runner import Runner
 from minispec.engine.runner.simulated import SimulatedRunner
 from minispec.engine.sampling import noise
@@ -274,9 +274,8 @@ class Engine:
         else:
             completion.commit(verdict.tokens, verdict.logprobs)
         count = len(request.tokens) - before
-        outcome = Outcome(request, len(request.proposal), min(len(path), count))
+        outcome = Outcome.of(request, path[:count])
         if request.parents and request.proposal:
-            outcome = TreeOutcome.of(request, path[:count])
             self._move_into_line(request, before, path[: max(0, count - 1)])
         urgent = completion.finish_reason or completion.last_token_s is None
         (self._urgent if urgent else self._unwritten).append((completion, outcome, count, now_s))

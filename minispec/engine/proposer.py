@@ -3,8 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from minispec.engine.request import Outcome as Outcome
-from minispec.engine.request import Request
+from minispec.engine.request import Outcome, Request
 
 if TYPE_CHECKING:
     from minispec.engine.core import Engine

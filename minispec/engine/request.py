@@ -53,31 +53,20 @@ class Outcome(NamedTuple):
 
     request: Request
     drafted: int
-    accepted: int
+    path: Sequence[int]  # the accepted drafts, as indexes into the proposal
+    depth: int  # of the deepest draft that was verified
+
+    @classmethod
+    def of(cls, request: Request, path: Sequence[int]) -> Self:
+        """While the request still has its proposal."""
+        drafted = len(request.proposal)
+        depth = max(depths(request.parents[:drafted]), default=0) if request.parents else drafted
+        return cls(request, drafted, path, depth)
 
     @property
-    def path(self) -> Sequence[int]:
-        """The accepted drafts, as indexes into the proposal."""
-        return range(self.accepted)
-
-    @property
-    def depth(self) -> int:
-        """Of the deepest draft that was verified."""
-        return self.drafted
+    def accepted(self) -> int:
+        return len(self.path)
 
     @property
     def request_id(self) -> str:
         return self.request.request_id
-
-
-class TreeOutcome(Outcome):
-    """For a proposal that is no chain."""
-
-    path: Sequence[int] = ()
-    depth: int = 0
-
-    @classmethod
-    def of(cls, request: Request, path: Sequence[int]) -> Self:
-        outcome = cls(request, len(request.proposal), len(path))
-        outcome.path, outcome.depth = path, max(depths(request.parents[: outcome.drafted]))
-        return outcome

@@ -14,7 +14,7 @@ SHORT_CATCH_UP = 8  # up to this many uncomputed committed tokens count as decod
 
 
 @dataclass(slots=True)
-class Budget:
+class StepBudget:
     """What is left of a step."""
 
     tokens: int
@@ -92,7 +92,7 @@ class Scheduler:
         crowded = self._reserve_committed()
         ready = [request for request in self.running if request not in without]
         prefill = max_prefill_tokens or self.max_tokens
-        budget = Budget(self.max_tokens, prefill, self.max_drafts)
+        budget = StepBudget(self.max_tokens, prefill, self.max_drafts)
         work = []
         for index, request in enumerate(ready[: budget.tokens], 1):
             # Leave a token for each request to come.
@@ -114,7 +114,7 @@ class Scheduler:
                 request.table.grow(len(request.tokens))
         return self.preemptions > preemptions
 
-    def _spend(self, budget: Budget, request: Request, share: int) -> Work | None:
+    def _spend(self, budget: StepBudget, request: Request, share: int) -> Work | None:
         """Give a request up to `share` tokens, and at least one unless it is reading a prompt."""
         start, length = request.table.computed, len(request.tokens)
         if request.proposal:

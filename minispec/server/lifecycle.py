@@ -17,7 +17,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from minispec.api.errors import ConfigError, MinispecError
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.engine.device import openmp
 from minispec.server.http import limits
 from minispec.server.http.connections import Connection

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 from minispec.api.errors import UnavailableError
+from minispec.api.grammar_effort import Terms
 from minispec.api.params import SamplingParams
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
 from minispec.engine.stepper import Stepper
@@ -60,8 +61,8 @@ class Worker(Stepper):
         super().call(function)
         self._wake.set()
 
-    def check_params(self, params: SamplingParams) -> CheckedParams:
-        return self.engine.checker.check_params(params)
+    def check_params(self, params: SamplingParams, terms: Terms) -> CheckedParams:
+        return self.engine.checker.check_params(params, terms)
 
     def check(self, prompt: Mapping[str, Any], params: SamplingParams | CheckedParams) -> Checked:
         return self.engine.checker.check(prompt, params)

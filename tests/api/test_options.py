@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minispec import ConfigError, SamplingParams
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 
 
 @pytest.mark.filterwarnings("error")

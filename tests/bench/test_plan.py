@@ -15,8 +15,8 @@ from minispec.bench.plan import (
     throughput,
 )
 from minispec.bench.simulate import System, simulate
+from minispec.config import DrafterConfig
 from minispec.config.curves import curve
-from minispec.config.settings import DrafterConfig
 from minispec.spec.policy.builtin import POLICIES
 from minispec.spec.policy.plan import Measurements
 from tests.support.engines import greedy

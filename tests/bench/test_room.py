@@ -5,7 +5,7 @@ import pytest
 from minispec.api.errors import ConfigError
 from minispec.bench.methods import Method
 from minispec.bench.room import make_room
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from tests.engine.runner.test_memory import CONFIGS, Card
 
 TARGET = EngineConfig(str(CONFIGS / "Qwen3-8B"), load_format="dummy")

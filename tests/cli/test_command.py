@@ -15,7 +15,7 @@ from minispec import ConfigError, draft
 from minispec.cli import vllm
 from minispec.cli.command import KEY_VARIABLES, ServerParser, speculative_config
 from minispec.cli.flags import Parser, from_flags, to_flags
-from minispec.config.settings import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.config import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.net import messages
 from minispec.net.transport import Listener
 from tests.support.servers import PATIENCE_S, Server, eventually
@@ -83,7 +83,7 @@ def test_a_vllm_command_line_means_the_same_here(caplog):
         num_kv_blocks=900,
         revision="v_1",
     )
-    assert (drafts.method, drafts.num_drafts) == ("draft_model", 5)
+    assert (drafts.method, drafts.num_speculative_tokens) == ("draft_model", 5)
     drafter = drafts.engine_config(engine)
     assert (drafter.model, drafter.revision, drafter.enforce_eager) == (
         "Qwen/Qwen3-0.6B",
@@ -137,7 +137,7 @@ def test_two_spellings(one, other):
         ("m --enforce-eager true", "'true' follows no flag"),
         ("m --max-model-len 8kb", "like 8192, 8K or 8.5k"),
         ("m --max-model-len 0.0001k", "no whole number"),
-        ("m --max-model-len 0", "--max-model-len must be at least 2"),
+        ("m --max-model-len 0", "--max-model-len must be greater than or equal to 2"),
         ("m --max-modle-len 8", "did you mean --max-model-len?"),
         ("m --max-model 8", "did you mean --max-model-len?"),
         ("m --enable-sleep-mode", "has no flag --enable-sleep-mode; if it is vLLM's, leave it out"),
@@ -174,12 +174,14 @@ def test_no_rule_for_vllm_hides_a_flag_of_ours():
 
 def test_python_takes_vllms_keywords_too():
     given = {"trust_remote_code": True, "swap_space": 4, "num_gpu_blocks_override": 9}
-    config = EngineConfig.from_dict({"model": "m", "dtype": "half", "max_model_len": -1, **given})
+    config = vllm.from_keywords(
+        EngineConfig, {"model": "m", "dtype": "half", "max_model_len": -1, **given}
+    )
     assert config == EngineConfig("m", dtype="float16", num_kv_blocks=9, clip_model_len=True)
     with pytest.raises(ConfigError, match="kv_cache_dtype='fp8' is not supported"):
-        EngineConfig.from_dict({"model": "m", "kv_cache_dtype": "fp8"})
+        vllm.from_keywords(EngineConfig, {"model": "m", "kv_cache_dtype": "fp8"})
     with pytest.raises(ConfigError, match="enable_lora is not supported: merge"):
-        EngineConfig.from_dict({"model": "m", "enable_lora": True})
+        vllm.from_keywords(EngineConfig, {"model": "m", "enable_lora": True})
 
 
 @pytest.mark.parametrize(
@@ -301,7 +303,7 @@ def test_flags_beat_the_file(tmp_path):
     flags = "--no-enforce-eager --allowed-origins http://b -sc.num_speculative_tokens 7"
     engine, drafts, server = read(f"typed {flags} --max-model-len auto --config {file}")
     assert (engine.model, engine.enforce_eager, engine.max_model_len) == ("typed", False, None)
-    assert (drafts.num_drafts, drafts.prompt_lookup_max) == (7, 5)
+    assert (drafts.num_speculative_tokens, drafts.prompt_lookup_max) == (7, 5)
     assert (server.allowed_origins, server.api_keys) == (("http://b",), ("0123",))
 
 

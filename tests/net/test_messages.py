@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minispec import Draft
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.net import messages
 from minispec.net.messages import Goodbye, Hello, Replies, Reply, Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minispec import Draft, Plan, Proposer
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.engine.sampling import picks
 from minispec.spec.policy import auto
 from minispec.spec.policy.builtin import POLICIES

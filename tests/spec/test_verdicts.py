@@ -5,7 +5,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.server.metrics import Monitor
 from tests.spec.policy.test_auto import FLAT, make_world, models, speedup  # noqa: F401
 from tests.support.world import World

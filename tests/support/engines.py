@@ -3,7 +3,7 @@
 import random
 
 from minispec import Draft, SamplingParams
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer

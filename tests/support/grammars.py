@@ -4,7 +4,7 @@ import contextlib
 from concurrent.futures import Executor, Future
 from unittest import mock
 
-from minispec.engine.text.grammar_trial import Trial
+from minispec.engine.text.grammar_trial import TrialProcess
 from minispec.spec.drafter import guide
 
 SCHEMA = {
@@ -38,7 +38,7 @@ class AtOnce(Executor):
 def compiled_at_once():
     """For engines made within it: no thread and no child process, so that a run repeats."""
     with (
-        mock.patch.object(Trial, "run", lambda _, source: source),
+        mock.patch.object(TrialProcess, "run", lambda _, source: source),
         mock.patch.object(guide, "ThreadPoolExecutor", AtOnce),
     ):
         yield

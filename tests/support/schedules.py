@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.engine.device import hardware
 from minispec.engine.text.tokenizer import Tokenizer
 from minispec.spec.policy.builtin import POLICIES

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from minispec.config.settings import DrafterConfig, SpeculativeConfig
+from minispec.config import DrafterConfig, SpeculativeConfig
 from minispec.spec.drafter.service import DraftService
 from minispec.spec.drafter.session import Session
 from minispec.spec.target.local import LocalProposer

@@ -4,7 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.spec.heads.proposer import HeadProposer
 from tests.spec.heads.support import (

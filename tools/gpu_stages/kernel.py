@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.attention.backends import choose_backend
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels

@@ -13,7 +13,7 @@ import transformers
 
 from minispec import SamplingParams
 from minispec.assemble import share_gpu
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
+from minispec.api.errors import first_line
 from minispec.cli.flags import run_command
 from minispec.engine.device.hardware import choose_device
-from minispec.engine.model.files import first_line
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from minispec.api.errors import ConfigError
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.attention.sdpa import SdpaAttention
 from minispec.engine.device import hardware
 from minispec.engine.model.attention import Attention, CacheShape
@@ -24,18 +24,18 @@ BLOCK = 16
 FLASH_BLOCK = 256  # flash-attn's paged cache takes multiples of this
 
 
-class Backend(NamedTuple):
+class BackendChoice(NamedTuple):
     name: str
     make: Callable[[CacheShape, int, int, Kernels], Attention]  # (shape, blocks, block size, …)
     block_size: int
 
 
-def choose_backend(config: EngineConfig, kernels: Kernels) -> Backend:
+def choose_backend(config: EngineConfig, kernels: Kernels) -> BackendChoice:
     name = config.attention_backend
     if name == "auto":
         name = _default(kernels)
     if name == "sdpa":
-        return Backend(name, SdpaAttention, config.block_size or BLOCK)
+        return BackendChoice(name, SdpaAttention, config.block_size or BLOCK)
     obstacle = _against_flash(config, kernels) if name == "flash" else _against_triton(kernels)
     if obstacle:
         raise ConfigError(f"attention_backend {name} needs {obstacle}")
@@ -44,13 +44,13 @@ def choose_backend(config: EngineConfig, kernels: Kernels) -> Backend:
     from minispec.engine.attention.paged import TritonAttention
 
     if name == "triton":
-        return Backend(name, TritonAttention, config.block_size or BLOCK)
+        return BackendChoice(name, TritonAttention, config.block_size or BLOCK)
     varlen = import_module("flash_attn").flash_attn_varlen_func
     make = functools.partial(FlashAttention, varlen=varlen)
-    return Backend(name, make, config.block_size or FLASH_BLOCK)
+    return BackendChoice(name, make, config.block_size or FLASH_BLOCK)
 
 
-def can_graph(config: EngineConfig, model: Decoder, backend: Backend) -> bool:
+def can_graph(config: EngineConfig, model: Decoder, backend: BackendChoice) -> bool:
     """A graph cannot wait for the host, as experts do without Hopper's grouped kernel or later."""
     device = model.kernels.device
     if config.enforce_eager or device.type != "cuda" or backend.name == "sdpa":

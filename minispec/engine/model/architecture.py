@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from minispec.api.errors import CheckpointError, RequestError
+from minispec.api.errors import CheckpointError, ConfigError, RequestError
 from minispec.api.params import SamplingParams
 from minispec.engine.model.files import ModelFiles
 
@@ -176,3 +176,16 @@ def read_generation_defaults(
             ) from error
         sampling[parameter] = generation[key]
     return GenerationDefaults(eos_token_ids, sampling)
+
+
+def check_divisible(arch: Architecture, size: int) -> None:
+    def fits(size: int) -> bool:
+        kv_heads = arch.num_kv_heads
+        return arch.num_heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+
+    if not fits(size):
+        sizes = ", ".join(str(other) for other in range(1, arch.num_heads + 1) if fits(other))
+        raise ConfigError(
+            f"tensor_parallel_size {size} does not divide {arch.num_heads} attention heads with "
+            f"{arch.num_kv_heads} KV heads; this model can use {sizes}"
+        )

@@ -13,8 +13,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from minispec.api.errors import CheckpointError
-from minispec.config.settings import EngineConfig
+from minispec.api.errors import CheckpointError, first_line
+from minispec.config import EngineConfig
 
 CONFIG = "config.json"
 GGUF = "is in the GGUF format, which is not supported; use the model's safetensors checkpoint"
@@ -142,7 +142,3 @@ def _cause(error: Exception) -> str:
     """The client reports every failure of the hub as a file that is not in its cache."""
     wrapped = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
     return first_line(wrapped or error)
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

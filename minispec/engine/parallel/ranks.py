@@ -18,18 +18,17 @@ import torch
 import torch.distributed as dist
 
 from minispec.api.drafts import MAX_TREE_NODES
-from minispec.api.errors import ConfigError, MinispecError
-from minispec.cli.flags import to_flags
-from minispec.config.settings import EngineConfig
+from minispec.api.errors import ConfigError, MinispecError, first_line
+from minispec.config import EngineConfig
 from minispec.engine.batch import Batch, Move, Span, View
 from minispec.engine.children import Child, scratch_folder
-from minispec.engine.model.files import first_line
 from minispec.engine.parallel.shard import Shard
 
 STEP_TIMEOUT = timedelta(seconds=120)  # for a frozen rank; gloo notices a killed one at once
 NO_TIMEOUT = timedelta(days=365)  # for downloads, loading, and an idle engine's next batch
 JOIN_TIMEOUT_S = 1800  # for the followers, which join before they do anything slow
 STOP = -1
+FOLLOWER = "minispec.engine.runner.follower:follow_parent"
 ENDED = "a tensor-parallel rank ended while starting"
 
 # MessagePack has no arrays, and no integers beyond 64 bits: blocks and masks travel as bytes.
@@ -101,11 +100,13 @@ class Ranks:
             ranks.join()
             return ranks
         folder = scratch_folder()
-        ranks = cls.beside(folder / "store", 0, size)
+        file = folder / "store"
+        ranks = cls.beside(file, 0, size)
         ranks._folder = folder
-        for rank in range(1, size):
-            flags = [*to_flags(config), f"--rank={rank}", f"--store={folder / 'store'}"]
-            ranks._children.append(Child("minispec.engine.runner.follower", flags))
+        ranks._children = [
+            Child(FOLLOWER, [file], settings=vars(config), rank=rank, store=str(file))
+            for rank in range(1, size)
+        ]
         return ranks
 
     @classmethod

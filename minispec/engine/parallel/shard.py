@@ -5,9 +5,6 @@ from typing import Any
 
 import torch
 
-from minispec.api.errors import ConfigError
-from minispec.engine.model.architecture import Architecture
-
 
 @dataclass(frozen=True)
 class Shard:
@@ -37,17 +34,4 @@ class Shard:
         parts = [Shard(rank, self.size).part(count) for rank in range(self.size)]
         return torch.cat(
             [t[:, : p.stop - p.start] for t, p in zip(gathered, parts, strict=True)], 1
-        )
-
-
-def check_divisible(arch: Architecture, size: int) -> None:
-    def fits(size: int) -> bool:
-        kv_heads = arch.num_kv_heads
-        return arch.num_heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-
-    if not fits(size):
-        sizes = ", ".join(str(other) for other in range(1, arch.num_heads + 1) if fits(other))
-        raise ConfigError(
-            f"tensor_parallel_size {size} does not divide {arch.num_heads} attention heads with "
-            f"{arch.num_kv_heads} KV heads; this model can use {sizes}"
         )

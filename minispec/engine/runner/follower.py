@@ -4,12 +4,11 @@ import logging
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
-from minispec.api.errors import MinispecError
-from minispec.cli.flags import Parser, from_flags, run_command
-from minispec.config.settings import EngineConfig
-from minispec.engine.children import exit_with_parent
-from minispec.engine.model.files import ModelFiles, first_line
+from minispec.api.errors import MinispecError, first_line
+from minispec.config import EngineConfig
+from minispec.engine.model.files import ModelFiles
 from minispec.engine.parallel.ranks import Ranks, launched_rank
 from minispec.engine.runner.runner import Runner
 
@@ -38,16 +37,7 @@ def follow(config: EngineConfig, ranks: Ranks) -> None:
         runner.close()
 
 
-def main() -> None:
-    parser = Parser(description=__doc__)
-    parser.add_config(EngineConfig)
-    parser.add_argument("--rank", type=int, required=True)
-    parser.add_argument("--store", type=Path, required=True)
-    args = parser.parse_args()
-    exit_with_parent([args.store])
-    config = from_flags(EngineConfig, args)
-    follow(config, Ranks.beside(args.store, args.rank, config.tensor_parallel_size))
-
-
-if __name__ == "__main__":
-    run_command(main)
+def follow_parent(settings: dict[str, Any], rank: int, store: str) -> None:
+    """As a `Child` of rank 0."""
+    config = EngineConfig(**settings)
+    follow(config, Ranks.beside(Path(store), rank, config.tensor_parallel_size))

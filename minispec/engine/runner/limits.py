@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 
 from minispec.api.errors import CheckpointError, ConfigError
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.model.architecture import Architecture
 
 MIN_PICKS = 1024  # rows of logits that a step may sample from, however few its sequences

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from minispec.api.errors import ConfigError
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.attention import backends
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware
@@ -81,7 +81,7 @@ def held_bytes(device: torch.device) -> int:
 def pool_blocks(
     config: EngineConfig,
     model: Decoder,
-    backend: backends.Backend,
+    backend: backends.BackendChoice,
     limits: Limits,
     weights: int,
     beside: Needs = NO_NEEDS,
@@ -201,7 +201,7 @@ def _driver_bytes(arch: Architecture, limits: Limits) -> int:
 
 @torch.inference_mode()
 def _measure_reserve(
-    config: EngineConfig, model: Decoder, backend: backends.Backend, limits: Limits
+    config: EngineConfig, model: Decoder, backend: backends.BackendChoice, limits: Limits
 ) -> int:
     """Runs the largest pass and records the largest graph, over a pool of one block."""
     device, size = model.kernels.device, backend.block_size

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from minispec.api.errors import ConfigError, UnavailableError
+from minispec.api.errors import ConfigError, UnavailableError, first_line
 from minispec.api.options import is_kind
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.attention import backends
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware
 from minispec.engine.device.transfer import Download, upload
-from minispec.engine.model.architecture import read_architecture
+from minispec.engine.model.architecture import check_divisible, read_architecture
 from minispec.engine.model.decoder import Taps
-from minispec.engine.model.files import ModelFiles, first_line
+from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.formats import load_decoder
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
 from minispec.engine.parallel.ranks import Ranks, launched_rank
-from minispec.engine.parallel.shard import Shard, check_divisible
+from minispec.engine.parallel.shard import Shard
 from minispec.engine.proposer import Proposer
 from minispec.engine.runner import memory
 from minispec.engine.runner.graphs import CudaRecorder, Graphs, Record
@@ -218,7 +218,9 @@ class Runner:
                 self._warm_up(config, backend)
         log.info("loaded in %.1f s", time.monotonic() - started)
 
-    def _allocate(self, config: EngineConfig, backend: backends.Backend, weights: int) -> None:
+    def _allocate(
+        self, config: EngineConfig, backend: backends.BackendChoice, weights: int
+    ) -> None:
         # Measuring is a collective, so all ranks do it or none. They also wait here for each
         # other, as loading may take each a different time, and a step may not.
         model, blocks = self.model, self._smallest(config.num_kv_blocks or NOT_GIVEN)
@@ -236,7 +238,7 @@ class Runner:
         log.info("the KV cache holds %d tokens (%.1f GB when full)", tokens, gigabytes)
 
     @torch.inference_mode()
-    def _warm_up(self, config: EngineConfig, backend: backends.Backend) -> None:
+    def _warm_up(self, config: EngineConfig, backend: backends.BackendChoice) -> None:
         """Compile and record now: a policy would take that time for the cost of a pass."""
         if self.device.type != "cuda":
             return

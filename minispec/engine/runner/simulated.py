@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from minispec.api.errors import ConfigError
+from minispec.config import EngineConfig
 from minispec.config.curves import curve, parse_points
-from minispec.config.settings import EngineConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device.transfer import Download
 from minispec.engine.model.decoder import Taps

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from minispec.api.errors import first_line
 from minispec.engine.device.transfer import upload
-from minispec.engine.model.files import first_line
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 
 from minispec.api.errors import RequestError, UnavailableError
-from minispec.api.grammar_effort import QUICK_S, TERMS, Effort, MoreEffortError, Terms
+from minispec.api.grammar_effort import QUICK_S, UNLIMITED, Effort, MoreEffortError, Terms
 from minispec.api.params import FORMS, StructuredOutputs
 from minispec.engine.text.grammar_source import check_size, write_source
 from minispec.engine.text.grammar_trial import (
     MAX_COMPILE_S,
     GrammarError,
     TooSlowError,
-    Trial,
+    TrialProcess,
     new_matcher,
 )
 
@@ -47,7 +47,7 @@ class Grammar:
     turn_s: float = 0.0  # what one output's masks took last
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     """Of a trial. A refusal is remembered too: it may have taken seconds."""
 
     source: str = ""  # to compile
@@ -66,15 +66,15 @@ class GrammarCompiler:
         self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._trials: dict[Effort, Trial] = {}
-        self._verdicts = OrderedDict[bytes, Verdict]()  # the least recently used first
+        self._trials: dict[Effort, TrialProcess] = {}
+        self._verdicts = OrderedDict[bytes, TrialResult]()  # the least recently used first
 
-    def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
-        """Raises RequestError with the cause. Otherwise as `compile_source`, on `TERMS`."""
+    def compile(self, structured_outputs: Mapping[str, Any], terms: Terms = UNLIMITED) -> Grammar:
+        """Raises RequestError with the cause. Otherwise as `compile_source`."""
         wanted = StructuredOutputs.read(structured_outputs)
         try:
             self.prepare()
-            return self.compile_source(write_source(wanted, self._tokenizer), TERMS.get(Terms()))
+            return self.compile_source(write_source(wanted, self._tokenizer), terms)
         except GrammarError as error:
             form = next(name for name in FORMS if getattr(wanted, name) not in (None, False))
             raise RequestError(f"structured_outputs: cannot enforce this {form}: {error}") from None
@@ -114,23 +114,25 @@ class GrammarCompiler:
         for trial in self._trials.values():
             trial.close()
 
-    def _try(self, source: str, terms: Terms) -> Verdict:
+    def _try(self, source: str, terms: Terms) -> TrialResult:
         terms.require(Effort.SHORT_TRIAL)
         last = terms.effort == Effort.FULL_TRIAL
         try:
-            return Verdict(self._trials[terms.effort if last else Effort.SHORT_TRIAL].run(source))
+            return TrialResult(
+                self._trials[terms.effort if last else Effort.SHORT_TRIAL].run(source)
+            )
         except GrammarError as error:
             if isinstance(error, TooSlowError) and not last:
                 raise MoreEffortError(Effort.FULL_TRIAL) from None
-            return Verdict(refusal=str(error))
+            return TrialResult(refusal=str(error))
         except ChildProcessError as error:
             raise UnavailableError(f"{error}; try again") from None
 
-    def _recall(self, key: bytes) -> Verdict | None:
+    def _recall(self, key: bytes) -> TrialResult | None:
         with self._lock:
             return self._verdicts.get(key)
 
-    def _remember(self, key: bytes, verdict: Verdict) -> None:
+    def _remember(self, key: bytes, verdict: TrialResult) -> None:
         with self._lock:
             self._verdicts[key] = verdict
             self._verdicts.move_to_end(key)
@@ -147,6 +149,8 @@ class GrammarCompiler:
         except ValueError as error:
             raise GrammarError(f"llguidance cannot read the model's tokenizer: {error}") from None
         for effort, limit_s in ((Effort.SHORT_TRIAL, QUICK_S), (Effort.FULL_TRIAL, MAX_COMPILE_S)):
-            self._trials[effort] = trial = Trial(description, size, self._eos_token_ids, limit_s)
+            self._trials[effort] = trial = TrialProcess(
+                description, size, self._eos_token_ids, limit_s
+            )
             weakref.finalize(self, trial.close)
         return vocabulary

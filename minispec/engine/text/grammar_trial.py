@@ -62,7 +62,7 @@ def cause_of_error(matcher: LLMatcher) -> str:
     return " ".join(cause[:MAX_ERROR_CHARACTERS].split())
 
 
-class Trial:
+class TrialProcess:
     """One grammar at a time. The child starts at the first, and again if it dies or freezes."""
 
     def __init__(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minispec.api.errors import RequestError
+from minispec.api.grammar_effort import UNLIMITED, Terms
 from minispec.api.options import is_kind
 from minispec.api.params import SamplingParams
 from minispec.engine.text.grammar import Grammar, GrammarCompiler
@@ -51,7 +52,7 @@ class PromptChecker:
     block_size: int
     grammars: GrammarCompiler | None = None
 
-    def check_params(self, params: SamplingParams) -> CheckedParams:
+    def check_params(self, params: SamplingParams, terms: Terms = UNLIMITED) -> CheckedParams:
         """The part of `check` that is the same for every prompt."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
@@ -64,7 +65,7 @@ class PromptChecker:
             return CheckedParams(params)
         if not self.grammars:
             raise RequestError("structured_outputs needs a checker with a GrammarCompiler")
-        return CheckedParams(params, self.grammars.compile(params.structured_outputs))
+        return CheckedParams(params, self.grammars.compile(params.structured_outputs, terms))
 
     def check(self, prompt: Prompt, params: SamplingParams | CheckedParams) -> Checked:
         shared = params if isinstance(params, CheckedParams) else self.check_params(params)

@@ -13,9 +13,9 @@ from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from minispec.api.errors import CheckpointError, ConfigError, RequestError
-from minispec.config.settings import EngineConfig
-from minispec.engine.model.files import CONFIG, ModelFiles, first_line, refuse_lfs_pointer
+from minispec.api.errors import CheckpointError, ConfigError, RequestError, first_line
+from minispec.config import EngineConfig
+from minispec.engine.model.files import CONFIG, ModelFiles, refuse_lfs_pointer
 from minispec.engine.text.template import render
 
 SETTINGS = "tokenizer_config.json"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from minispec.api.errors import RequestError
-from minispec.api.grammar_effort import Effort, Terms
+from minispec.api.grammar_effort import UNLIMITED, Effort, Terms
 from minispec.api.params import SamplingParams
 from minispec.server.http import costs, limits
 from minispec.server.http.backend import Backend, CheckedPrompt, HttpJob
@@ -40,10 +40,10 @@ class Admitted:
         self.claim.resize(self.fixed_bytes + costs.output(tokens, self.params), under_way)
 
 
-def check_params(order: Order, backend: Backend) -> Any:
+def check_params(order: Order, backend: Backend, terms: Terms = UNLIMITED) -> Any:
     """Once for all prompts."""
     with order.naming_fields():
-        return backend.check_params(order.params)
+        return backend.check_params(order.params, terms)
 
 
 def check_grammar(order: Order, tenant: str, effort: Effort, backend: Backend, claim: Claim) -> Any:
@@ -53,8 +53,7 @@ def check_grammar(order: Order, tenant: str, effort: Effort, backend: Backend, c
     share = claim.room // (len(Effort) + 1)  # in a small budget too, each lane has room
     claim.resize(held + min(costs.compiling(effort), share))
     try:
-        with Terms(salt, effort).applied():
-            shared = check_params(order, backend)
+        shared = check_params(order, backend, Terms(salt, effort))
     finally:
         claim.resize(held)
     claim.resize(held + costs.grammar(time.thread_time() - started_s), under_way=True)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+from minispec.api.grammar_effort import Terms
 from minispec.api.outputs import RequestOutput
 from minispec.api.params import SamplingParams
 from minispec.engine.job import Job
@@ -67,10 +68,10 @@ class Backend(Protocol):
     @property
     def tokenizer(self) -> TextCodec: ...
 
-    def check_params(self, params: SamplingParams) -> Any:
+    def check_params(self, params: SamplingParams, terms: Terms) -> Any:
         """Validate, and compile a grammar, once for all prompts. Raises RequestError.
 
-        It keeps to the `Terms` that are applied, and so may raise MoreEffortError.
+        It keeps to the `terms`, and so may raise MoreEffortError.
         """
 
     def check(self, prompt: Mapping[str, Any], params: Any) -> CheckedPrompt:

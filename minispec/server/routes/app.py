@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from minispec.api.errors import MinispecError
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.server.http import costs, limits
 from minispec.server.http.admission import Client
 from minispec.server.http.backend import Backend

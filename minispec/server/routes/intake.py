@@ -12,7 +12,7 @@ from typing import Any
 from minispec.api.errors import RequestError
 from minispec.api.messages import ToolsNotShownError
 from minispec.api.params import SamplingParams
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.server.http.backend import Backend
 from minispec.server.http.failures import FieldError, naming_fields
 from minispec.server.routes.choices import ChatRenderer, CompletionRenderer

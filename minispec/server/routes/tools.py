@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minispec.api.params import THOUGHT_TAGS
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import FieldError
 from minispec.server.routes import calls

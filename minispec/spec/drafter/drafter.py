@@ -7,7 +7,8 @@ from typing import cast
 import numpy as np
 
 from minispec.api.errors import RequestError
-from minispec.config.settings import BRANCHES, GPU_BRANCHES, DrafterConfig
+from minispec.config import DrafterConfig
+from minispec.config.drafter import BRANCHES, GPU_BRANCHES
 from minispec.engine.core import Engine
 from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work

@@ -21,7 +21,7 @@ CANDIDATES = 256  # a draw with the target's noise sends no q, so it can afford 
 RANKED = 5  # the guess, and four alternatives
 
 
-class Guesses(NamedTuple):
+class GuessBatch(NamedTuple):
     """A step's guesses, on the device, with a row for each."""
 
     ranked: torch.Tensor  # [rows, 1 + alternatives]: the guessed token, then the next best ones
@@ -32,7 +32,7 @@ class Guesses(NamedTuple):
 
 
 @torch.inference_mode()
-def guess(logits: torch.Tensor, work: Sequence[Work], rng: np.random.Generator) -> Guesses:
+def guess(logits: torch.Tensor, work: Sequence[Work], rng: np.random.Generator) -> GuessBatch:
     """One guess for each row of `logits` [picks, vocabulary]. The work is that of sessions."""
     sessions = cast(list[Session], [item.request for item in work])
     counts = [item.num_picks for item in work]
@@ -41,7 +41,7 @@ def guess(logits: torch.Tensor, work: Sequence[Work], rng: np.random.Generator) 
     if all(session.sampler.greedy for session in sessions):
         values, ids = logits.topk(min(Q_SIZE, logits.shape[1]))
         shares = values.softmax(1)[:, :RANKED]
-        return Guesses(ids[:, :RANKED], shares, shares[:, 0], ids[:, :0], values[:, :0])
+        return GuessBatch(ids[:, :RANKED], shares, shares[:, 0], ids[:, :0], values[:, :0])
     settings, positions = row_settings(work)
     positions += np.repeat([session.window.skipped for session in sessions], counts)
     needs_q = np.repeat([not session.sampler.exact for session in sessions], counts)
@@ -50,7 +50,7 @@ def guess(logits: torch.Tensor, work: Sequence[Work], rng: np.random.Generator) 
 
 
 def to_drafts(guesses: Sequence[np.ndarray], alternatives: bool) -> list[Draft]:
-    """From the downloaded fields of `Guesses`."""
+    """From the downloaded fields of `GuessBatch`."""
     ranked, shares, confidences, ids, probs = guesses
     ranked = ranked.astype(np.int64)
     none: list[Sequence[Any]] = [()] * len(ranked)
@@ -82,7 +82,7 @@ def _hide_unknown_ids(logits: torch.Tensor, vocab_sizes: np.ndarray) -> None:
 
 def _draw(
     logits: torch.Tensor, settings: np.ndarray, seeds: np.ndarray, needs_q: np.ndarray
-) -> Guesses:
+) -> GuessBatch:
     greedy = settings["temperature"] == 0
     settings[greedy] = (1, 1, 0, Q_SIZE, 0)  # only for the confidence
     settings["top_k"] = np.minimum(settings["top_k"], np.where(needs_q, Q_SIZE, CANDIDATES))
@@ -99,6 +99,6 @@ def _draw(
     # Under rejection sampling the confidence must not tell which token was drawn.
     confidences = torch.where(sends_q, q[:, :1], shares[:, :1])[:, 0]
     entries = Q_SIZE if needs_q.any() else 0
-    return Guesses(
+    return GuessBatch(
         ids.gather(1, order), shares, confidences, ids[:, :entries], q[:, :entries] * sends_q
     )

@@ -1,7 +1,7 @@
 """A drafter as a service: it drafts for its targets first, and for its own users in between."""
 
 from minispec.api.outputs import RequestOutput
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.engine.core import Engine
 from minispec.net.link import Link
 from minispec.net.messages import Hello, Replies, Updates

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from minispec.engine.attention.backends import Backend
+from minispec.engine.attention.backends import BackendChoice
 from minispec.engine.batch import Batch, View
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.attention import Inputs
@@ -42,7 +42,9 @@ class BlockHead(Head):
         self._confidence = Confidence(config, weights, kernels) if config.confidence_head else None
         self._sequential = bool(self._markov or self._confidence)
 
-    def attach(self, runner: Runner, backend: Backend, depth: int, widths: Sequence[int]) -> None:
+    def attach(
+        self, runner: Runner, backend: BackendChoice, depth: int, widths: Sequence[int]
+    ) -> None:
         super().attach(runner, backend, depth, widths)
         self._depth = depth  # a pass always goes this far, as its layers cost the same
         rows, draws = self.config.block_size, Draws.blank(depth, self.kernels.device)

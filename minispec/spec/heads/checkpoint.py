@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
-from minispec.api.errors import CheckpointError
-from minispec.engine.model.files import ModelFiles, first_line, refuse_lfs_pointer
+from minispec.api.errors import CheckpointError, first_line
+from minispec.engine.model.files import ModelFiles, refuse_lfs_pointer
 from minispec.engine.model.weights import INDEX, SINGLE, DummyWeights, Index, SafetensorsWeights
 
 PICKLE = "pytorch_model.bin"

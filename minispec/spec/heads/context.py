@@ -8,7 +8,7 @@ from minispec.engine.model.rotary import HeadNorm, pair_up, rotate
 from minispec.engine.model.weights import Weights
 
 
-class Context:
+class ContextWriter:
     """All of a head's layers read the same input there, so one product serves them all."""
 
     def __init__(self, arch: Architecture, weights: Weights, kernels: Kernels, inputs: int) -> None:

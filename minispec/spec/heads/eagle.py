@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from minispec.engine.attention.backends import Backend
+from minispec.engine.attention.backends import BackendChoice
 from minispec.engine.batch import Batch, Span, View
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.attention import Inputs
@@ -44,7 +44,9 @@ class EagleHead(Head):
         self._input_norm = norm("input_norm", taps * width) if config.norm_before_fc else None
         self._tap_norms = [norm(f"fc_norm.{tap}", width) for tap in range(taps) if config.fc_norm]
 
-    def attach(self, runner: Runner, backend: Backend, depth: int, widths: Sequence[int]) -> None:
+    def attach(
+        self, runner: Runner, backend: BackendChoice, depth: int, widths: Sequence[int]
+    ) -> None:
         super().attach(runner, backend, depth, widths)
         device, hidden = self.kernels.device, self.arch.hidden_size
         zeros = functools.partial(torch.zeros, dtype=self.kernels.dtype, device=device)
@@ -82,7 +84,9 @@ class EagleHead(Head):
     def draft(self, requests: Sequence[Request], reach: Reach) -> Nodes[np.ndarray]:
         device, width = self.kernels.device, reach.width
         draws, beam = self._draws(requests, reach.depth), Beam(len(requests), device)
-        rows = Rows([request.table.computed for request in requests], self.cache.tables(requests))
+        rows = LevelBatches(
+            [request.table.computed for request in requests], self.cache.tables(requests)
+        )
         slots = [request.table.slot(request.table.computed - 1) for request in requests]
         anchors = [request.tokens[-1:] for request in requests]
         newest, tokens = upload(
@@ -130,7 +134,7 @@ class EagleHead(Head):
         return torch.cat([self._layer.attention_norm(self.vocabulary.embed(tokens)), normed], 1)
 
 
-class Rows:
+class LevelBatches:
     """The batch of each level. Its tokens stay on the device, so it has only their places."""
 
     def __init__(self, lengths: list[int], tables: list[Sequence[int]]) -> None:

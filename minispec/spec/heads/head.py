@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from minispec.config.settings import EngineConfig
-from minispec.engine.attention.backends import Backend, choose_backend
+from minispec.config import EngineConfig
+from minispec.engine.attention.backends import BackendChoice, choose_backend
 from minispec.engine.device.transfer import Download
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.decoder import Layer
@@ -22,7 +22,7 @@ from minispec.engine.runner.runner import Runner
 from minispec.engine.states import States
 from minispec.spec.heads.checkpoint import HeadWeights
 from minispec.spec.heads.choice import Draws
-from minispec.spec.heads.context import Context
+from minispec.spec.heads.context import ContextWriter
 from minispec.spec.heads.formats import HeadConfig
 from minispec.spec.heads.passes import HeadCache, HeadPass
 from minispec.spec.heads.trees import Nodes
@@ -62,7 +62,7 @@ class Head(ABC):
         tapped = len(config.hidden_layers) * config.target_hidden_size
         fc = weights.read("fc.weight", (arch.hidden_size, tapped))
         self.fc = kernels.linear(fc, outliers=True)
-        self.context = Context(arch, weights, kernels, inputs)
+        self.context = ContextWriter(arch, weights, kernels, inputs)
         self.layers = [
             Layer(arch, weights, kernels, Shard(), index, inputs)
             for index in range(arch.num_layers)
@@ -71,7 +71,9 @@ class Head(ABC):
         self._passes: dict[tuple[int, int], HeadPass] = {}  # by a request's rows, and the width
         self._frequencies = torch.tensor(arch.rope_frequencies).to(kernels.device)
 
-    def attach(self, runner: Runner, backend: Backend, depth: int, widths: Sequence[int]) -> None:
+    def attach(
+        self, runner: Runner, backend: BackendChoice, depth: int, widths: Sequence[int]
+    ) -> None:
         """Make the cache and the graphs, for drafts up to this deep and of each of these widths."""
         rows = self.draft_rows(depth, max(widths))
         self.cache = HeadCache(self.shape, rows, runner, backend, self.kernels)

@@ -3,7 +3,8 @@
 import torch
 
 from minispec.api.errors import ConfigError
-from minispec.config.settings import HEADS, EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config.speculative import HEADS
 from minispec.engine.device import hardware
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import read_tables

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from minispec.engine.attention.backends import Backend
+from minispec.engine.attention.backends import BackendChoice
 from minispec.engine.batch import Batch
 from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
@@ -24,7 +24,12 @@ Forward = Callable[..., Sequence[torch.Tensor]]
 
 class HeadCache:
     def __init__(
-        self, shape: CacheShape, draft_rows: int, runner: Runner, backend: Backend, kernels: Kernels
+        self,
+        shape: CacheShape,
+        draft_rows: int,
+        runner: Runner,
+        backend: BackendChoice,
+        kernels: Kernels,
     ) -> None:
         """A request's drafts take up to `draft_rows` slots."""
         self.block_size = size = runner.block_size

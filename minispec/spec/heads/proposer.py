@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from minispec.api.drafts import MAX_TREE_NODES
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.attention import backends
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware
@@ -22,6 +22,7 @@ from minispec.spec.heads.head import Head, Reach
 from minispec.spec.heads.load import load_head
 from minispec.spec.heads.trees import best_drafts, tree_width
 from minispec.spec.policy.auto import TREE_NODES
+from minispec.spec.policy.builtin import most_drafts
 from minispec.spec.policy.plan import Offer
 from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
@@ -162,7 +163,7 @@ def _depth(head: Head, config: SpeculativeConfig) -> int:
     """A block is filled whole, so all of it is offered unless the settings say otherwise."""
     wanted, most = config.num_speculative_tokens, head.block_drafts
     if most is None:
-        return config.num_drafts
+        return most_drafts(config)
     if wanted and wanted > most:
         log.warning("%s makes %d drafts a round, not %d", config.model, most, wanted)
     return min(wanted or MAX_DEPTH, most)

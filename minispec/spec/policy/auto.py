@@ -11,6 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from minispec.config.speculative import AUTO_DRAFTS
 from minispec.spec.policy.plan import Measurements, Offer, Plan
 
 TRIAL_ROUNDS = 8  # of speculating, before its speed-up is judged
@@ -55,7 +56,7 @@ class AutoPlan(Plan):
         drafts = [
             (survival, index)
             for index, offer in enumerate(offers)
-            for survival in self._veiled(offer).survival()
+            for survival in self._visible(offer).survival()
         ]
         drafts.sort(key=itemgetter(0), reverse=True)
         worth = self._worth(np.array([survival for survival, _ in drafts]))
@@ -111,7 +112,7 @@ class AutoPlan(Plan):
     def _plain_s(self) -> float:
         return float(self.measured.pass_s(_plain_tokens(self.measured)))
 
-    def _veiled(self, offer: Offer) -> Offer:
+    def _visible(self, offer: Offer) -> Offer:
         """Under rejection sampling a draft's chance tells of the tokens before it, and a choice
         that used it would favour some of them. So such drafts count like ones not made yet.
         """
@@ -126,7 +127,7 @@ class AutoPlan(Plan):
         width = self.num_drafts + (int(at_hand.max()) if self.tree_nodes else 0)
         chances = np.full((len(offers), width), self.measured.acceptance, float)
         made = np.arange(width) < at_hand[:, None]
-        chances[made] = [chance for offer in offers for chance in self._veiled(offer).chances]
+        chances[made] = [chance for offer in offers for chance in self._visible(offer).chances]
         survival = chances.cumprod(1)
         for row, offer in enumerate(offers if self.tree_nodes else ()):
             if offer.parents:
@@ -148,7 +149,7 @@ Schedule = AutoPlan  # its released name
 class Auto:
     """Speculates while that measures faster than plain decoding, and else rests the drafter."""
 
-    default_num_drafts = 7
+    default_num_drafts = AUTO_DRAFTS
     matches = True
 
     def __init__(self) -> None:

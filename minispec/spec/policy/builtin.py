@@ -2,6 +2,7 @@
 
 from minispec.api.errors import ConfigError
 from minispec.config.plugins import instantiate, is_plugin
+from minispec.config.speculative import DRAFTS, SpeculativeConfig
 from minispec.spec.policy.auto import Auto
 from minispec.spec.policy.baselines import MineDraft, Pearl
 from minispec.spec.policy.plan import Measurements, Plan, Policy
@@ -61,3 +62,9 @@ def make_policy(policy: str | Policy) -> Policy:
         f"policy must be one of {', '.join(POLICIES)}, module:Class, "
         f"or an object with a plan method, not {policy!r}"
     )
+
+
+def most_drafts(config: SpeculativeConfig) -> int:
+    """`num_speculative_tokens`, or else the policy's own default."""
+    default = getattr(make_policy(config.policy), "default_num_drafts", DRAFTS)
+    return config.num_speculative_tokens or default

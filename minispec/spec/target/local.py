@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minispec.api.errors import ConfigError
-from minispec.config.settings import SpeculativeConfig
+from minispec.config import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request

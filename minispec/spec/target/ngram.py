@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from minispec.api.drafts import Draft
-from minispec.config.settings import SpeculativeConfig
+from minispec.config import SpeculativeConfig
+from minispec.config.speculative import DRAFTS
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
@@ -13,7 +14,7 @@ from minispec.spec.target.trace import Trace
 
 class NgramProposer(Proposer):
     def __init__(self, config: SpeculativeConfig) -> None:
-        self.count = config.num_drafts
+        self.count = config.num_speculative_tokens or DRAFTS
         self.sizes = config.ngram_sizes
         self.trace = Trace(config.trace)
         self._contexts: dict[Request, Context] = {}

@@ -1,12 +1,10 @@
 """A remote drafter in a child process that starts and ends with its target."""
 
-import dataclasses
 import shutil
 import time
 
 from minispec.api.errors import MinispecError
-from minispec.cli.flags import to_flags
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.children import Child, scratch_folder
 from minispec.engine.core import Engine
 from minispec.net.security import read_keys
@@ -18,10 +16,6 @@ class OwnedProposer(RemoteProposer):
     """Starts the child at once, so that the two models load side by side."""
 
     def __init__(self, config: SpeculativeConfig, drafter: EngineConfig) -> None:
-        drafting = dataclasses.replace(
-            config.drafter_config(), allow_insecure=config.allow_insecure
-        )
-        flags = [*to_flags(drafter), *to_flags(drafting)]
         keys = read_keys(drafter.cluster_secret_file)
         self._folder = scratch_folder()
         try:
@@ -31,8 +25,15 @@ class OwnedProposer(RemoteProposer):
         except BaseException:
             shutil.rmtree(self._folder)
             raise
-        flags.append(f"--target={listener.address.replace('//0.0.0.0:', '//127.0.0.1:')}")
-        self.child = Child("minispec.draft", [*flags, f"--owner-folder={self._folder}"])
+        address = listener.address.replace("//0.0.0.0:", "//127.0.0.1:")
+        dialling = {"target": [address], "allow_insecure": config.allow_insecure, "name": "child"}
+        self.child = Child(
+            "minispec.draft:draft_for_owner",
+            [self._folder / "link", self._folder / "error"],
+            engine=vars(drafter),
+            drafter=vars(config.drafter_config()) | dialling,
+            error_file=str(self._folder / "error"),
+        )
 
     def attach(self, engine: Engine) -> None:
         """Returns once the child is connected."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from minispec.api.errors import ConfigError
+from minispec.config import SpeculativeConfig
 from minispec.config.plugins import instantiate, load_class
-from minispec.config.settings import SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from minispec.api.drafts import trunk_length
 from minispec.api.errors import ConfigError
-from minispec.config.settings import SpeculativeConfig
+from minispec.config import SpeculativeConfig
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.net.link import Link, Peer

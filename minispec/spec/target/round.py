@@ -10,11 +10,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from minispec.api.drafts import MAX_TREE_NODES
-from minispec.config.settings import SpeculativeConfig
+from minispec.config import SpeculativeConfig
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
 from minispec.net.messages import MAX_AHEAD, Wanted
-from minispec.spec.policy.builtin import make_policy
+from minispec.spec.policy.builtin import make_policy, most_drafts
 from minispec.spec.policy.calibration import Judged, JudgedTree
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Offer, Plan
@@ -38,7 +38,7 @@ class Round(Proposer, ABC):
         self.config = config
         self.policy = make_policy(config.policy)
         self.trace = Trace(config.trace)
-        self.meter = Meter(config.num_drafts, config.tree_nodes)
+        self.meter = Meter(most_drafts(config), config.tree_nodes)
         self.measured = self.meter.measurements(0.0, 0)
         self.plan = PLAIN
         # Made-up text repeats itself, so copying from it would flatter a benchmark.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
 from minispec.api.errors import MinispecError, UnavailableError
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.batch import Batch, Move, View
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.parallel import ranks as ranks_module

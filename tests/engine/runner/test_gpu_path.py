@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minispec import ConfigError
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.attention import backends
 from minispec.engine.batch import Move
 from minispec.engine.device import hardware

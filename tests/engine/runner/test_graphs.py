@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.batch import Move
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.runner.graphs import CudaRecorder, Graphs, graph_sizes

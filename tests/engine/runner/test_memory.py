@@ -15,7 +15,7 @@ from minispec import LLM, ConfigError, SamplingParams
 from minispec.assemble import share_gpu
 from minispec.cli.command import ServerParser
 from minispec.cli.flags import from_flags
-from minispec.config.settings import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
+from minispec.config import DrafterConfig, EngineConfig, ServerConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware
 from minispec.engine.model.files import ModelFiles

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from minispec import LLM, ConfigError, Proposer
-from minispec.config.settings import EngineConfig
+from minispec.config import EngineConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import collector
 from minispec.engine.runner import memory, simulated
 from minispec.engine.runner.simulated import PREFERRED_TOKEN
-from minispec.spec.drafter.guess import Guesses
+from minispec.spec.drafter.guess import GuessBatch
 from minispec.spec.drafter.synthetic import spoil
 from tests.support.engines import greedy, token_ids
 
@@ -81,7 +81,7 @@ def test_synthetic_acceptance_sets_the_hit_rate(clock):
 
 def test_a_synthetic_miss_is_recovered_as_often_as_with_real_models():
     right, none = torch.full((100_000, 1), 10), torch.zeros(100_000, 0)
-    ranked = spoil(Guesses(right, none, none, none, none), 0.8, 264, np.random.default_rng(0))[0]
+    ranked = spoil(GuessBatch(right, none, none, none, none), 0.8, 264, np.random.default_rng(0))[0]
     within = (ranked == 10).float().mean(0).cumsum(0)
     assert within.tolist() == pytest.approx([0.8, 0.91, 0.94, 0.96], abs=0.004)
 

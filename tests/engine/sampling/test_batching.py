@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minispec import Draft, Proposer, SamplingParams
-from minispec.config.settings import DrafterConfig, EngineConfig
+from minispec.config import DrafterConfig, EngineConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware, transfer
 from minispec.net.messages import Update, Updates

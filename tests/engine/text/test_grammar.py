@@ -349,8 +349,8 @@ def test_a_grammar_that_outlasts_its_short_trial_gets_a_full_one(engine, monkeyp
         tried = [Effort.KNOWN]
         while True:
             try:
-                with Terms(salt, tried[-1]).applied():
-                    engine.grammars.compile({"choice": [f"word {i}" for i in range(10_000)]})
+                choice = {"choice": [f"word {i}" for i in range(10_000)]}
+                engine.grammars.compile(choice, Terms(salt, tried[-1]))
                 return tried[1:]
             except MoreEffortError as error:
                 tried.append(error.effort)

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from minispec.api.errors import RequestError
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.server.http import body
 from minispec.server.http.failures import FieldError
 from minispec.server.routes import schemas

@@ -15,11 +15,11 @@ import pytest
 from minispec import SamplingParams
 from minispec.api.grammar_effort import QUICK_S, Effort
 from minispec.api.outputs import Logprob, RequestOutput
-from minispec.config.settings import EngineConfig, ServerConfig
+from minispec.config import EngineConfig, ServerConfig
 from minispec.engine import scheduler
 from minispec.engine.core import Engine
 from minispec.engine.text import logprobs
-from minispec.engine.text.grammar_trial import TooSlowError, Trial
+from minispec.engine.text.grammar_trial import TooSlowError, TrialProcess
 from minispec.engine.text.prompts import Checked
 from minispec.server import lifecycle, worker
 from minispec.server.http import connections, costs, exchange, lanes, limits
@@ -343,7 +343,7 @@ def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(
     check, started, go_on = door.worker.check_params, [], threading.Event()
     usual_switch_s = sys.getswitchinterval()
 
-    def slowly(params):
+    def slowly(params, terms):
         if params.seed:
             started.append(params)
             assert go_on.wait(PATIENCE_S)
@@ -375,7 +375,7 @@ def trials(monkeypatch):
             assert ends.acquire(timeout=PATIENCE_S)
         return source
 
-    monkeypatch.setattr(Trial, "run", run)
+    monkeypatch.setattr(TrialProcess, "run", run)
     yield started, ends
     ends.release(100)
 

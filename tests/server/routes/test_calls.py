@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minispec.api.errors import RequestError
-from minispec.config.settings import ServerConfig
+from minispec.config import ServerConfig
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
 from minispec.server.routes.calls import BareJson, Hermes

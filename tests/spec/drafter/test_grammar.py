@@ -10,8 +10,8 @@ import torch
 from scipy import stats
 
 from minispec import SamplingParams
-from minispec.config.settings import DrafterConfig
-from minispec.engine.text.grammar_trial import Trial
+from minispec.config import DrafterConfig
+from minispec.engine.text.grammar_trial import TrialProcess
 from minispec.engine.work import Work
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
@@ -161,7 +161,7 @@ def test_a_drafter_guesses_freely_when_it_cannot_use_a_grammar(drafter):
 def test_a_drafter_tries_a_grammar_again_if_its_trial_was_lost(drafter):
     drafter = Drafter(make_engine(drafter), DrafterConfig())
     source = '{"grammars": [{"lark_grammar": "start: /ABC/"}]}'
-    with mock.patch.object(Trial, "run", side_effect=[ChildProcessError(), source]):
+    with mock.patch.object(TrialProcess, "run", side_effect=[ChildProcessError(), source]):
         lost = drafter.compilations.start(source, "")  # and a session still holds it
         eventually(lambda: lost.lost)
         again = drafter.compilations.start(source, "")

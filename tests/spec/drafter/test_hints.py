@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.net.messages import Settings, Update, Updates, Wanted
 from minispec.spec.drafter import branches, session
 from minispec.spec.drafter.drafter import Drafter

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.compress import choose_window
 from minispec.spec.drafter.drafter import Drafter

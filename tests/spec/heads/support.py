@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from minispec import LLM
-from minispec.config.settings import SpeculativeConfig
+from minispec.config import SpeculativeConfig
 from minispec.spec.heads.proposer import HeadProposer
 from tests.support.engines import EXACT
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from minispec import ConfigError
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.device import hardware, transfer
 from minispec.spec.heads import head as heads
 from minispec.spec.heads.proposer import HeadProposer

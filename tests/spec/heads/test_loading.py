@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minispec import LLM, CheckpointError, ConfigError
-from minispec.config.settings import EngineConfig, SpeculativeConfig
+from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.files import ModelFiles
 from minispec.spec.heads.formats import is_head, read_head_config

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 from minispec import Draft, Offer, Plan
+from minispec.config import DrafterConfig, SpeculativeConfig
 from minispec.config.curves import curve
-from minispec.config.settings import DrafterConfig, SpeculativeConfig
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply
 from minispec.spec.policy.auto import LEAST_SPEEDUP, Auto, AutoPlan
+from minispec.spec.policy.builtin import most_drafts
 from minispec.spec.policy.calibration import Calibration
 from minispec.spec.policy.costs import CostCurve
 from minispec.spec.policy.meter import Meter
@@ -325,7 +326,7 @@ def test_a_plan_of_ones_own_sees_the_drafts_and_decides(models, remote):
 
 
 def test_a_policy_owns_its_default_length():
-    lengths = [SpeculativeConfig(policy=each).num_drafts for each in ("auto", Auto(), "hybrid")]
+    lengths = [most_drafts(SpeculativeConfig(policy=each)) for each in ("auto", Auto(), "hybrid")]
     assert lengths == [7, 7, 3]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from minispec import Draft
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.net import messages
 from minispec.net.messages import Replies, Reply, Updates, well_formed
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from minispec import LLM, Draft, SamplingParams
 from minispec.bench.simulate import System, simulate
+from minispec.config import SpeculativeConfig
 from minispec.config.curves import curve
-from minispec.config.settings import SpeculativeConfig
 from minispec.engine.request import Request
 from minispec.server.http import costs
 from minispec.spec.matches import PRIORS, WINDOW, Context, Match, MatchRecord

@@ -6,7 +6,7 @@ import pytest
 
 from minispec import Draft, Plan
 from minispec.api.drafts import depths
-from minispec.config.settings import DrafterConfig
+from minispec.config import DrafterConfig
 from minispec.net.messages import Branch
 from minispec.spec.drafter.session import Session
 from minispec.spec.matches import MatchRecord

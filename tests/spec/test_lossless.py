@@ -12,7 +12,7 @@ from minispec.engine.sampling import picks
 from minispec.spec.policy import auto
 from minispec.spec.policy.builtin import POLICIES
 from minispec.spec.policy.calibration import Calibration
-from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.session import Mirror
 from minispec.testing import THRESHOLD, p_value, sample
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import reference, reference_greedy, save_model

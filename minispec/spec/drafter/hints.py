@@ -6,7 +6,7 @@ has already made the next guess. So hints change no guess, and only save steps.
 
 from collections.abc import Sequence
 
-from minispec.spec.matches import as_text, longest_match
+from minispec.spec.policy.matches import as_text, longest_match
 
 MOST_HINTS = 3  # for one path in one step; a further one is seldom reached
 LENGTHS = (1, 2, 3, 4, 8)  # a wrong hint costs next to nothing, so the shortest match will do

@@ -24,8 +24,8 @@ from minispec.spec.heads.trees import best_drafts, tree_width
 from minispec.spec.policy.auto import TREE_NODES
 from minispec.spec.policy.builtin import most_drafts
 from minispec.spec.policy.plan import Offer
-from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
+from minispec.spec.target.session import Mirror
 
 log = logging.getLogger(__name__)
 

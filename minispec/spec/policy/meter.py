@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minispec.spec.matches import MatchRecord
 from minispec.spec.policy.calibration import Calibration
 from minispec.spec.policy.costs import CostCurve
+from minispec.spec.policy.matches import MatchRecord
 from minispec.spec.policy.plan import Measurements
 
 MANY_PROPOSALS = 256

@@ -9,7 +9,7 @@ from minispec.net.link import Peer
 from minispec.net.messages import Reply, Update, Updates
 from minispec.spec.policy.meter import Average, Meter
 from minispec.spec.target.breaker import Breaker
-from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.session import Mirror
 
 MESSAGE_TOKENS = 1_000_000  # at most 5 bytes each, which keeps a message within its limit
 

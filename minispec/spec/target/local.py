@@ -13,8 +13,8 @@ from minispec.engine.scheduler import SHORT_CATCH_UP
 from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.policy.plan import Offer, Plan
-from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
+from minispec.spec.target.session import Mirror
 
 HICCUP = 3  # a step counts as at most this many usual ones
 

@@ -8,7 +8,7 @@ from minispec.config.speculative import DRAFTS
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
-from minispec.spec.matches import Context
+from minispec.spec.policy.matches import Context
 from minispec.spec.target.trace import Trace
 
 

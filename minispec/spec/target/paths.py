@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minispec.api.drafts import ROOT, Draft
-from minispec.spec.matches import NO_MATCH, Match, MatchRecord
 from minispec.spec.policy.calibration import Calibration, JudgedTree
+from minispec.spec.policy.matches import NO_MATCH, Match, MatchRecord
 from minispec.spec.target.guesses import Guesses, Place
 
 LEAST_UNAIDED = 0.85  # a match stands in for a guess that is not made yet only from this chance on

@@ -16,8 +16,8 @@ from minispec.net.transport import Transport
 from minispec.spec.policy.plan import Offer
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.drafters import RemoteDrafter, figures_by_name
-from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.round import Round
+from minispec.spec.target.session import Mirror
 
 if TYPE_CHECKING:
     from minispec.engine.core import Engine

@@ -18,8 +18,8 @@ from minispec.spec.policy.builtin import make_policy, most_drafts
 from minispec.spec.policy.calibration import Judged, JudgedTree
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Offer, Plan
-from minispec.spec.target.mirror import Mirror
 from minispec.spec.target.paths import Chooser
+from minispec.spec.target.session import Mirror
 from minispec.spec.target.trace import Trace
 
 if TYPE_CHECKING:  # the planner runs rounds without torch

@@ -14,7 +14,7 @@ from minispec.engine.core import Engine
 from minispec.engine.device import hardware, transfer
 from minispec.net.messages import Update, Updates
 from minispec.spec.drafter.drafter import Drafter
-from minispec.spec.target.mirror import describe
+from minispec.spec.target.session import describe
 
 CONFIGS = Path(__file__).parents[3] / "tools" / "configs"
 READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}  # each waits for the device

@@ -15,7 +15,7 @@ from minispec.engine.text.grammar_trial import TrialProcess
 from minispec.engine.work import Work
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
-from minispec.spec.target import mirror
+from minispec.spec.target import session as mirror
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.grammars import FORMS, compiled_at_once
 from tests.support.models import EOS, VOCAB, reference, save_model

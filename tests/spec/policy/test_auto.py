@@ -23,7 +23,7 @@ from minispec.spec.policy.calibration import Calibration
 from minispec.spec.policy.costs import CostCurve
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Measurements
-from minispec.spec.target.mirror import Mirror
+from minispec.spec.target.session import Mirror
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import save_model
 from tests.support.world import World

@@ -12,9 +12,9 @@ from minispec.config import SpeculativeConfig
 from minispec.config.curves import curve
 from minispec.engine.request import Request
 from minispec.server.http import costs
-from minispec.spec.matches import PRIORS, WINDOW, Context, Match, MatchRecord
 from minispec.spec.policy.auto import Auto
 from minispec.spec.policy.calibration import Calibration
+from minispec.spec.policy.matches import PRIORS, WINDOW, Context, Match, MatchRecord
 from minispec.spec.target.guesses import Guesses
 from minispec.spec.target.ngram import NgramProposer
 from minispec.spec.target.paths import Chooser

@@ -9,8 +9,8 @@ from minispec.api.drafts import depths
 from minispec.config import DrafterConfig
 from minispec.net.messages import Branch
 from minispec.spec.drafter.session import Session
-from minispec.spec.matches import MatchRecord
 from minispec.spec.policy.calibration import Calibration
+from minispec.spec.policy.matches import MatchRecord
 from minispec.spec.target.guesses import MAX_PLACES, Guesses
 from minispec.spec.target.paths import Chooser
 from minispec.testing import THRESHOLD, distribution_test

@@ -13,8 +13,8 @@ from minispec.net.messages import (
     Update,
     Wanted,
 )
-from minispec.spec.matches import NO_MATCH, Context
 from minispec.spec.policy.calibration import Calibration, JudgedTree
+from minispec.spec.policy.matches import NO_MATCH, Context
 from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.guesses import Guesses
 from minispec.spec.target.paths import Chooser

@@ -12,7 +12,7 @@ from minispec.engine.sampling import picks
 from minispec.spec.policy import auto
 from minispec.spec.policy.builtin import POLICIES
 from minispec.spec.policy.calibration import Calibration
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 from minispec.testing import THRESHOLD, p_value, sample
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.models import reference, reference_greedy, save_model
@@ -99,7 +99,7 @@ def test_sampled_tokens_follow_the_targets_distribution(pair, sampling, method):
 
     def counting(requests):
         if continues:  # drafts that were made during the last verification
-            reused.extend(m for m in proposer.mirrors.values() if m.drafts and m.round > 1)
+            reused.extend(m for m in proposer.sessions.values() if m.drafts and m.round > 1)
         propose(requests)
 
     proposer.propose = counting
@@ -165,11 +165,11 @@ def test_no_plan_can_skew_the_output_by_looking_ahead(pair, sampling, rejection_
 
 
 def test_the_distribution_test_catches_a_length_that_looks_ahead(pair, sampling, monkeypatch):
-    def unveiled(self, limit, calibration, on_demand, offer=Mirror.offer):
+    def unveiled(self, limit, calibration, on_demand, offer=TargetSession.offer):
         veiled = offer(self, limit, calibration, on_demand)
         return veiled._replace(chances=calibration.chances(self.drafts[: len(veiled.chances)]))
 
-    monkeypatch.setattr(Mirror, "offer", unveiled)
+    monkeypatch.setattr(TargetSession, "offer", unveiled)
     assert fit(pair, peeking(pair, rejection_sampling=True)) < THRESHOLD / 100
 
 

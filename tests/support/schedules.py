@@ -150,7 +150,7 @@ class Schedules:
             assert result.finished or cut
             seen["requests checked"] += 1
             seen["grammars checked"] += bool(self.cases[case][1].structured_outputs)
-        assert world.engine.pool.usage == 0 and not world.proposer.mirrors
+        assert world.engine.pool.usage == 0 and not world.proposer.sessions
         for node in world.nodes:
             assert node.engine.pool.usage == 0 and not node.drafter.sessions
             seen["branch guesses"] += node.drafter.counts["branch_guesses"]

@@ -25,7 +25,7 @@ from minispec.spec.policy.auto import TREE_NODES
 from minispec.spec.policy.builtin import most_drafts
 from minispec.spec.policy.plan import Offer
 from minispec.spec.target.round import Round
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class HeadProposer(Round):
         # Each width has its graphs, so a plan gets the nearest of these few to what it could use.
         widest = min(head.widest, MAX_TREE_NODES // self._depth, head.config.draft_vocab_size)
         self._widths = sorted({1, 2, tree_width(config.tree_nodes or TREE_NODES, widest)})
-        self._asked: list[Mirror] = []
+        self._asked: list[TargetSession] = []
         self.hidden_layers = head.config.hidden_layers
         self.kv_lookahead = head.kv_lookahead
         needs = head.needs(target, self._depth, self._widths[-1])
@@ -65,12 +65,12 @@ class HeadProposer(Round):
 
     def receive(self, timeout_s: float) -> None:
         started_s, reach = self.clock(), self._reach()
-        requests = [mirror.request for mirror in self._asked]
+        requests = [session.request for session in self._asked]
         with self._computing():
             nodes = self.head.draft(requests, reach)
         rooms = np.array([request.room for request in requests])
-        for mirror, drafts in zip(self._asked, best_drafts(nodes, reach.size, rooms), strict=True):
-            mirror.drafts, mirror.live = drafts, False
+        for session, drafts in zip(self._asked, best_drafts(nodes, reach.size, rooms), strict=True):
+            session.drafts, session.live = drafts, False
         duration_s = self.clock() - started_s
         self._drafter_steps.append((started_s + duration_s, duration_s))
         self.meter.reply_s.add(duration_s)
@@ -85,7 +85,7 @@ class HeadProposer(Round):
             self.meter.reply_s.forget()
 
     def release(self, request: Request) -> None:
-        self.mirrors.pop(request, None)
+        self.sessions.pop(request, None)
 
     def close(self) -> None:
         super().close()
@@ -98,28 +98,30 @@ class HeadProposer(Round):
     def mode(self) -> str:
         return self.head.config.kinds[0] if self.plan.num_drafts else "plain"
 
-    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
-        mirrors = [self.mirrors.get(request) or self._open(request) for request in requests]
-        for mirror in mirrors:
-            mirror.drafts, mirror.live, mirror.has_read = [], True, True
-        return mirrors
+    def _place(self, requests: Sequence[Request]) -> list[TargetSession]:
+        sessions = [self.sessions.get(request) or self._open(request) for request in requests]
+        for session in sessions:
+            session.drafts, session.live, session.has_read = [], True, True
+        return sessions
 
-    def _open(self, request: Request) -> Mirror:
+    def _open(self, request: Request) -> TargetSession:
         request.sampler.share_key()
         return super()._open(request)
 
-    def _look(self, mirrors: list[Mirror]) -> list[Offer]:
+    def _look(self, sessions: list[TargetSession]) -> list[Offer]:
         reach, calibration = self._reach(), self.meter.calibration
         if reach.width == 1:
-            return [mirror.offer(reach.depth, calibration, True) for mirror in mirrors]
-        return [self._offer_tree(mirror, reach.depth) for mirror in mirrors]
+            return [session.offer(reach.depth, calibration, True) for session in sessions]
+        return [self._offer_tree(session, reach.depth) for session in sessions]
 
-    def _offer_tree(self, mirror: Mirror, depth: int) -> Offer:
-        if not mirror.drafts:  # those to come count like a chain
-            return mirror.offer(depth, self.meter.calibration, True)
-        parents = [draft.parent or 0 for draft in mirror.drafts]
-        chances = self.meter.calibration.tree_chances(mirror.drafts, parents)
-        return Offer(chances, 0, True, mirror.drafts, on_demand=True, parents=parents, frontier=0.0)
+    def _offer_tree(self, session: TargetSession, depth: int) -> Offer:
+        if not session.drafts:  # those to come count like a chain
+            return session.offer(depth, self.meter.calibration, True)
+        parents = [draft.parent or 0 for draft in session.drafts]
+        chances = self.meter.calibration.tree_chances(session.drafts, parents)
+        return Offer(
+            chances, 0, True, session.drafts, on_demand=True, parents=parents, frontier=0.0
+        )
 
     def _reach(self) -> Reach:
         plan = self.plan
@@ -133,9 +135,9 @@ class HeadProposer(Round):
         width = min(self._widths, key=lambda each: abs(each - wanted))
         return Reach(min(depth, size), width, size)
 
-    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+    def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         self._asked = [
-            mirror for mirror, offer in zip(mirrors, offers, strict=True) if offer.coming
+            session for session, offer in zip(sessions, offers, strict=True) if offer.coming
         ]
 
     @property

@@ -9,7 +9,7 @@ from minispec.net.link import Peer
 from minispec.net.messages import Reply, Update, Updates
 from minispec.spec.policy.meter import Average, Meter
 from minispec.spec.target.breaker import Breaker
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 
 MESSAGE_TOKENS = 1_000_000  # at most 5 bytes each, which keeps a message within its limit
 
@@ -18,7 +18,7 @@ MESSAGE_TOKENS = 1_000_000  # at most 5 bytes each, which keeps a message within
 class Stopwatch:
     """Times the answer to one update of a session that has no drafts, waited for or not."""
 
-    mirror: Mirror
+    session: TargetSession
     round: int
     asked_s: float
     wanted: int  # drafts
@@ -33,7 +33,7 @@ class RemoteDrafter:
     peer: Peer
     breaker: Breaker
     meter: Meter
-    mirrors: dict[int, Mirror] = field(default_factory=dict)  # by session
+    sessions: dict[int, TargetSession] = field(default_factory=dict)  # by id
     updates: list[Update] = field(default_factory=list)  # not sent yet
     released: list[int] = field(default_factory=list)
     full_until_s: float = -math.inf
@@ -44,13 +44,13 @@ class RemoteDrafter:
     accepted: int = 0
     reply_s: Average = field(default_factory=lambda: Average(0.2))
 
-    def credit(self, mirror: Mirror, outcome: Outcome) -> None:
+    def credit(self, session: TargetSession, outcome: Outcome) -> None:
         """Count a round's drafts. If none was verified, the target's token judges the first."""
         if outcome.drafted:
             self.accepted += outcome.accepted
             self.judged += outcome.accepted + (outcome.accepted < outcome.depth)
         else:
-            self.accepted += mirror.drafts[0].token == mirror.request.tokens[-1]
+            self.accepted += session.drafts[0].token == session.request.tokens[-1]
             self.judged += 1
 
     def messages(self, bottleneck: bool) -> Iterator[Updates]:
@@ -69,22 +69,22 @@ class RemoteDrafter:
             yield message
         self.updates, self.released = [], []
 
-    def release(self, mirror: Mirror) -> None:
-        mirror.live = False
-        del self.mirrors[mirror.session]
-        self.released.append(mirror.session)
-        if self.stopwatch and self.stopwatch.mirror is mirror:
+    def release(self, session: TargetSession) -> None:
+        session.live = False
+        del self.sessions[session.id]
+        self.released.append(session.id)
+        if self.stopwatch and self.stopwatch.session is session:
             self.stopwatch = None
 
     def start_timing(self, wanted: int, now_s: float) -> None:
         """Time one of the updates that are about to be sent, a repair if there is one."""
-        asked = (self.mirrors.get(update.session) for update in self.updates if update.ahead)
+        asked = (self.sessions.get(update.session) for update in self.updates if update.ahead)
         empty = [m for m in asked if m and not m.drafts and m.has_read]
         if self.stopwatch or not empty or not wanted:
             return
-        mirror = next((m for m in empty if m.rollback and m.heard), empty[0])
-        wanted, repair = min(wanted, mirror.request.room), mirror.rollback and mirror.heard
-        self.stopwatch = Stopwatch(mirror, mirror.round, now_s, wanted, mirror.heard, repair)
+        session = next((m for m in empty if m.rollback and m.heard), empty[0])
+        wanted, repair = min(wanted, session.request.room), session.rollback and session.heard
+        self.stopwatch = Stopwatch(session, session.round, now_s, wanted, session.heard, repair)
 
     def time(self, watch: Stopwatch, reply: Reply, at_s: float) -> None:
         """Take a reply for the session that is being timed."""
@@ -122,8 +122,8 @@ class RemoteDrafter:
         """Call between passes. A stopwatch that still runs has had no answer for a whole one."""
         if self.stopwatch or self.overdue:
             self.overdue = bool(self.stopwatch)
-            for mirror in self.mirrors.values():
-                mirror.overdue = self.overdue
+            for session in self.sessions.values():
+                session.overdue = self.overdue
 
 
 def figures_by_name(drafters: Sequence[RemoteDrafter]) -> dict[str, float]:
@@ -134,5 +134,5 @@ def figures_by_name(drafters: Sequence[RemoteDrafter]) -> dict[str, float]:
         figures[f"drafter_judged_tokens/{name}"] = sum(drafter.judged for drafter in own)
         figures[f"drafter_accepted_tokens/{name}"] = sum(drafter.accepted for drafter in own)
         figures[f"drafter_reply_seconds/{name}"] = max(drafter.reply_s.value for drafter in own)
-        figures[f"drafter_sessions/{name}"] = sum(len(drafter.mirrors) for drafter in own)
+        figures[f"drafter_sessions/{name}"] = sum(len(drafter.sessions) for drafter in own)
     return figures

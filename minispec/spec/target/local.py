@@ -14,7 +14,7 @@ from minispec.net.messages import Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.round import Round
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 
 HICCUP = 3  # a step counts as at most this many usual ones
 
@@ -27,7 +27,7 @@ class LocalProposer(Round):
     def __init__(self, config: SpeculativeConfig, draft_engine: Engine) -> None:
         super().__init__(config)
         self.drafter = Drafter(draft_engine, config.drafter_config(), shared=False)
-        self._asked: dict[int, Mirror] = {}  # in this round, by session
+        self._asked: dict[int, TargetSession] = {}  # in this round, by id
         self._reading_s = 0.0  # in this round
 
     def attach(self, engine: Engine) -> None:
@@ -49,8 +49,8 @@ class LocalProposer(Round):
             enough = timeout_s < math.inf and counts["guesses"] > guesses
         self._take_replies()
         if not stepped:  # it can guess no further, as at the end of its context
-            for mirror in self._asked.values():
-                mirror.live = False
+            for session in self._asked.values():
+                session.live = False
 
     def observe(self, step: Step) -> None:
         super().observe(step)
@@ -64,9 +64,9 @@ class LocalProposer(Round):
         self._end_session(request)
 
     def _end_session(self, request: Request) -> None:
-        if mirror := self.mirrors.pop(request, None):
-            mirror.live = False
-            self.drafter.end(("", mirror.session))
+        if session := self.sessions.pop(request, None):
+            session.live = False
+            self.drafter.end(("", session.id))
 
     def close(self) -> None:
         self.drafter.engine.grammars.close()
@@ -79,19 +79,19 @@ class LocalProposer(Round):
     def mode(self) -> str:
         return "standalone" if self.plan.num_drafts else "plain"
 
-    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+    def _place(self, requests: Sequence[Request]) -> list[TargetSession]:
         self._asked, self._reading_s = {}, 0.0
-        mirrors = [self.mirrors.get(request) or self._open(request) for request in requests]
-        for mirror in mirrors:
-            mirror.live = True
-        return mirrors
+        sessions = [self.sessions.get(request) or self._open(request) for request in requests]
+        for session in sessions:
+            session.live = True
+        return sessions
 
-    def _make_plan(self, mirrors: list[Mirror]) -> Plan:
+    def _make_plan(self, sessions: list[TargetSession]) -> Plan:
         """Reading a context stops the target, so the plan says whether the answer repays it."""
-        plan = super()._make_plan(mirrors)
-        for mirror in mirrors:
-            if not mirror.heard:
-                mirror.has_read = plan.repays(*self._prospects(mirror.request))
+        plan = super()._make_plan(sessions)
+        for session in sessions:
+            if not session.heard:
+                session.has_read = plan.repays(*self._prospects(session.request))
         return plan
 
     def _prospects(self, request: Request) -> tuple[float, float]:
@@ -107,12 +107,12 @@ class LocalProposer(Round):
         expected = min(request.room, max(least, written, self.meter.answer_tokens.value - written))
         return unread * self.meter.prompt_token_s.value * self._size_ratio, expected
 
-    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+    def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         """Only for this round's drafts: continuations would overlap with nothing."""
-        mirrors = [mirror for mirror in mirrors if mirror.has_read]
-        self._asked = {mirror.session: mirror for mirror in mirrors}
+        sessions = [session for session in sessions if session.has_read]
+        self._asked = {session.id: session for session in sessions}
         reach, tree = self.plan.num_drafts, self._wanted()
-        updates = [update for mirror in mirrors if (update := mirror.update(reach, None, tree))]
+        updates = [update for session in sessions if (update := session.update(reach, None, tree))]
         self.drafter.apply("", Updates(updates), self._vocab_size, increments=True)
 
     @property
@@ -131,13 +131,13 @@ class LocalProposer(Round):
 
     def _take_replies(self) -> None:
         for reply in self.drafter.replies().get("", ()):
-            if not (mirror := self._asked.get(reply.session)):
+            if not (session := self._asked.get(reply.session)):
                 continue
             if reply.status in ("resync", "full"):  # try again next round
-                self._end_session(mirror.request)
+                self._end_session(session.request)
             else:
-                mirror.take(reply)
-                mirror.has_read = True  # a wait is what reads it
+                session.take(reply)
+                session.has_read = True  # a wait is what reads it
 
     def _record_step(self, started_s: float, saved: int) -> None:
         """`saved`: how many further steps its hints stood in for."""

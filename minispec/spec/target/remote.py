@@ -17,7 +17,7 @@ from minispec.spec.policy.plan import Offer
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.drafters import RemoteDrafter, figures_by_name
 from minispec.spec.target.round import Round
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 
 if TYPE_CHECKING:
     from minispec.engine.core import Engine
@@ -39,9 +39,9 @@ class RemoteProposer(Round):
             raise
         self.transport = transport
         self.drafters: dict[Peer, RemoteDrafter] = {}
-        self._drafter_of: dict[Mirror, RemoteDrafter] = {}
+        self._drafter_of: dict[TargetSession, RemoteDrafter] = {}
         self._late: set[RemoteDrafter] = set()  # in this round
-        self._untold: tuple[list[Mirror], list[Offer], bool] | None = None  # for `launched`
+        self._untold: tuple[list[TargetSession], list[Offer], bool] | None = None  # for `launched`
         self._bottleneck = False  # told to the drafters: drafting takes longer than verifying
         self._threaded = threaded
 
@@ -66,14 +66,14 @@ class RemoteProposer(Round):
         """Tell the drafters what the pass verifies, and judge them by this round."""
         if not self._untold:
             return
-        (mirrors, offers, waited), self._untold = self._untold, None
+        (sessions, offers, waited), self._untold = self._untold, None
         if self.plan.tree_nodes:
-            lengths = [_trunk_drafts(mirror.request) for mirror in mirrors]
+            lengths = [_trunk_drafts(session.request) for session in sessions]
         else:
-            lengths = [len(mirror.request.proposal) for mirror in mirrors]
+            lengths = [len(session.request.proposal) for session in sessions]
         reaches = list(map(self.plan.reach, offers, lengths))
         self._queue(
-            mirrors, reaches, lengths if self.plan.branches or self.plan.tree_nodes else None
+            sessions, reaches, lengths if self.plan.branches or self.plan.tree_nodes else None
         )
         self._send(timed=not waited)
         for drafter in self.drafters.values():
@@ -105,13 +105,15 @@ class RemoteProposer(Round):
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
-            if (mirror := self.mirrors.get(outcome.request)) and (mirror.drafts or outcome.drafted):
-                self._drafter_of[mirror].credit(mirror, outcome)
+            if (session := self.sessions.get(outcome.request)) and (
+                session.drafts or outcome.drafted
+            ):
+                self._drafter_of[session].credit(session, outcome)
         super().observe(step)
 
     def release(self, request: Request) -> None:
-        if mirror := self.mirrors.pop(request, None):
-            self._drafter_of.pop(mirror).release(mirror)
+        if session := self.sessions.pop(request, None):
+            self._drafter_of.pop(session).release(session)
 
     def idle(self) -> None:
         self.receive(0)
@@ -140,28 +142,28 @@ class RemoteProposer(Round):
 
     # What the round asks of a drafter.
 
-    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+    def _place(self, requests: Sequence[Request]) -> list[TargetSession]:
         self._untold = None
         self.receive(0)
         for drafter in self.drafters.values():
             drafter.stop_timing(self.clock())
             drafter.note_overdue()
         self._open_missing(requests)
-        return [self.mirrors[request] for request in requests if request in self.mirrors]
+        return [self.sessions[request] for request in requests if request in self.sessions]
 
-    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
-        self._queue(mirrors, [self.plan.reach(offer, None) for offer in offers])
+    def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
+        self._queue(sessions, [self.plan.reach(offer, None) for offer in offers])
         self._send(timed=True)
 
-    def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:
-        self._untold = mirrors, offers, waited
+    def _verifying(self, sessions: list[TargetSession], offers: list[Offer], waited: bool) -> None:
+        self._untold = sessions, offers, waited
         if not self._asynchronous:  # else the device need not wait for this
             self.launched()
 
-    def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
-        pairs = list(zip(mirrors, offers, strict=True))
+    def _gave_up(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
+        pairs = list(zip(sessions, offers, strict=True))
         for drafter in self.drafters.values():
-            own = [offer for mirror, offer in pairs if self._drafter_of.get(mirror) is drafter]
+            own = [offer for session, offer in pairs if self._drafter_of.get(session) is drafter]
             if own and self.plan.patience(own, 0.0) > 0:
                 self._late.add(drafter)
 
@@ -195,7 +197,7 @@ class RemoteProposer(Round):
                 breaker = Breaker(self.config.breaker_failures, self.config.breaker_cooldown)
                 self.drafters[peer] = RemoteDrafter(peer, breaker, self.meter)
 
-    def _open_missing(self, requests: Sequence[Request]) -> list[Mirror]:
+    def _open_missing(self, requests: Sequence[Request]) -> list[TargetSession]:
         """Open a session at the least loaded drafter for each request that lacks one."""
         now_s, opened = self.clock(), []
         usable = [
@@ -204,27 +206,27 @@ class RemoteProposer(Round):
             if drafter.breaker.state(now_s) != "open" and now_s >= drafter.full_until_s
         ]
         for request in requests if usable else ():
-            if request not in self.mirrors and request.room > 0:
+            if request not in self.sessions and request.room > 0:
                 # A drafter that ignores a salt would let others time this request's prefixes.
                 fit = [each for each in usable if each.peer.hello.salts or not request.table.salt]
                 if not fit:
                     continue
-                drafter = min(fit, key=lambda each: each.peer.hello.load + len(each.mirrors))
-                mirror = self._open(request)
-                mirror.live = drafter.breaker.state(now_s) == "closed"  # else once it has replied
-                drafter.mirrors[mirror.session], self._drafter_of[mirror] = mirror, drafter
-                opened.append(mirror)
+                drafter = min(fit, key=lambda each: each.peer.hello.load + len(each.sessions))
+                session = self._open(request)
+                session.live = drafter.breaker.state(now_s) == "closed"  # else once it has replied
+                drafter.sessions[session.id], self._drafter_of[session] = session, drafter
+                opened.append(session)
         return opened
 
     def _vacate(self, drafter: RemoteDrafter) -> None:
-        for mirror in list(drafter.mirrors.values()):
-            self.release(mirror.request)
+        for session in list(drafter.sessions.values()):
+            self.release(session.request)
 
     def _judge(self, drafter: RemoteDrafter, waited: bool) -> None:
         """Tell its breaker how this round went."""
         now_s, watch = self.clock(), drafter.stopwatch
         unanswered = watch and not watch.count and now_s - watch.asked_s > self._cap_s
-        has_drafts = any(mirror.drafts for mirror in drafter.mirrors.values())
+        has_drafts = any(session.drafts for session in drafter.sessions.values())
         if unanswered or drafter in self._late:
             drafter.stop_timing(now_s)
             drafter.stopwatch = None
@@ -243,13 +245,16 @@ class RemoteProposer(Round):
     # Traffic.
 
     def _queue(
-        self, mirrors: list[Mirror], reaches: list[int], verifying: Sequence[int] | None = None
+        self,
+        sessions: list[TargetSession],
+        reaches: list[int],
+        verifying: Sequence[int] | None = None,
     ) -> None:
-        counts: Sequence[int | None] = verifying or [None] * len(mirrors)
+        counts: Sequence[int | None] = verifying or [None] * len(sessions)
         tree = self._wanted()
-        for mirror, reach, count in zip(mirrors, reaches, counts, strict=True):
-            drafter = self._drafter_of.get(mirror)  # a session may end during a wait
-            if drafter and (update := mirror.update(reach, count, tree)):
+        for session, reach, count in zip(sessions, reaches, counts, strict=True):
+            drafter = self._drafter_of.get(session)  # a session may end during a wait
+            if drafter and (update := session.update(reach, count, tree)):
                 drafter.updates.append(update)
 
     def _send(self, timed: bool = False) -> None:
@@ -262,19 +267,19 @@ class RemoteProposer(Round):
                 self.link.send(drafter.peer, message)
 
     def _take(self, drafter: RemoteDrafter, reply: Reply, at_s: float) -> None:
-        if not (mirror := drafter.mirrors.get(reply.session)):
+        if not (session := drafter.sessions.get(reply.session)):
             self.link.counts["stale"] += 1
         elif reply.status in ("resync", "full"):  # the request starts a new session
             self.counts[reply.status] += 1
-            self.release(mirror.request)
+            self.release(session.request)
             if reply.status == "full":
                 drafter.full_until_s = self.clock() + FULL_PAUSE_S
         elif not well_formed(reply, self._vocab_size):
             self.link.counts["malformed"] += 1
         else:
-            if not mirror.take(reply):
+            if not session.take(reply):
                 self.link.counts["stale"] += 1
-            if drafter.stopwatch and drafter.stopwatch.mirror is mirror:
+            if drafter.stopwatch and drafter.stopwatch.session is session:
                 drafter.time(drafter.stopwatch, reply, at_s)
 
 

@@ -19,7 +19,7 @@ from minispec.spec.policy.calibration import Judged, JudgedTree
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.paths import Chooser
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 from minispec.spec.target.trace import Trace
 
 if TYPE_CHECKING:  # the planner runs rounds without torch
@@ -43,13 +43,13 @@ class Round(Proposer, ABC):
         self.plan = PLAIN
         # Made-up text repeats itself, so copying from it would flatter a benchmark.
         self.real_text = config.synthetic_acceptance is None
-        self.mirrors: dict[Request, Mirror] = {}
+        self.sessions: dict[Request, TargetSession] = {}
         self.modes: Counter[str] = Counter()
         self.rests: Counter[str] = Counter()  # rounds, by cause
         self.counts: Counter[str] = Counter()
         self.clock: Callable[[], float]
         self.num_decoding: Callable[[], int]
-        self._sessions = itertools.count()
+        self._session_ids = itertools.count()
         self._sitting_out: set[Request] = set()
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
         self._unlearnt: list[tuple[Step, list[Judged], list[JudgedTree], float]] = []  # time spent
@@ -77,24 +77,24 @@ class Round(Proposer, ABC):
         """Set the proposals. Each value is a wait: go on after that long, or when drafts come."""
         self.plan, self._waited_s, self._sitting_out = PLAIN, 0.0, set()
         self._trees = {}
-        if not (mirrors := self._place(requests)):
+        if not (sessions := self._place(requests)):
             return
         started_s = self.clock()
-        self.plan = plan = self._make_plan(mirrors)
+        self.plan = plan = self._make_plan(sessions)
         if plan.resting:
             return
-        verified = mirrors if self.on_demand else self._take_turns(mirrors)
+        verified = sessions if self.on_demand else self._take_turns(sessions)
 
         offers = self._look(verified)
         waits = plan.patience(offers, self._first_draft_s) > 0
         if waits:
             self._ask(verified, offers)
             offers = yield from self._wait(verified, offers)
-        for mirror, offer, length in zip(verified, offers, plan.lengths(offers), strict=True):
+        for session, offer, length in zip(verified, offers, plan.lengths(offers), strict=True):
             if offer.parents:
-                self._propose_tree(mirror.request, offer, int(length))
+                self._propose_tree(session.request, offer, int(length))
             elif length > 0:
-                mirror.request.proposal = mirror.drafts[: min(int(length), len(offer.chances))]
+                session.request.proposal = session.drafts[: min(int(length), len(offer.chances))]
         self._verifying(verified, offers, waits)
         self._waited_s = self.clock() - started_s
 
@@ -108,15 +108,15 @@ class Round(Proposer, ABC):
         verdicts: list[Judged] = []
         trees: list[JudgedTree] = []
         for request, drafted, accepted in step.outcomes:
-            if mirror := self.mirrors.get(request):
-                if mirror.tree is not None:
-                    trees.append(mirror.judge(self.chooser))
+            if session := self.sessions.get(request):
+                if session.tree is not None:
+                    trees.append(session.judge(self.chooser))
                 elif request in self._trees:
                     offer, known = self._trees[request]
                     trees.append((offer.drafts, offer.parents, request.tokens[known:]))
-                elif mirror.drafts:
-                    verdicts.append((mirror.drafts, drafted, accepted))
-                mirror.advance()
+                elif session.drafts:
+                    verdicts.append((session.drafts, drafted, accepted))
+                session.advance()
         self._unlearnt.append((step, verdicts, trees, self._spent_s(step)))
         if not (self._asynchronous and self.meter.verify_s.samples):
             self._learn()
@@ -156,46 +156,46 @@ class Round(Proposer, ABC):
             )
         self._unlearnt = []
 
-    def _make_plan(self, mirrors: list[Mirror]) -> Plan:
-        rollbacks = len(mirrors) if self.on_demand else sum([m.rollback for m in mirrors])
+    def _make_plan(self, sessions: list[TargetSession]) -> Plan:
+        rollbacks = len(sessions) if self.on_demand else sum([m.rollback for m in sessions])
         self.measured = self.meter.measurements(
-            rollbacks / len(mirrors),
-            len(mirrors),
-            others=self.num_decoding() - len(mirrors),
-            reading=not any(mirror.has_read for mirror in mirrors),
+            rollbacks / len(sessions),
+            len(sessions),
+            others=self.num_decoding() - len(sessions),
+            reading=not any(session.has_read for session in sessions),
         )
         plan = self.policy.plan(self.measured)
         wanted = self.config.tree_nodes if plan.tree_nodes is None else plan.tree_nodes
-        if wanted and (size := min(wanted, self._fair_share(len(mirrors)))) != plan.tree_nodes:
+        if wanted and (size := min(wanted, self._fair_share(len(sessions)))) != plan.tree_nodes:
             plan = dataclasses.replace(plan, tree_nodes=size)
         if plan.matches and not self.real_text:
             plan = dataclasses.replace(plan, matches=False)
         if not plan.resting:
-            self.counts.update(requests=len(mirrors), rollbacks=rollbacks)
+            self.counts.update(requests=len(sessions), rollbacks=rollbacks)
         return plan
 
     def _fair_share(self, batch: int) -> int:
         """Of the drafts that a step holds. Without it the oldest requests would take them all."""
         return max(1, min(self._max_drafts, self._max_tokens - batch) // batch)
 
-    def _take_turns(self, mirrors: list[Mirror]) -> list[Mirror]:
+    def _take_turns(self, sessions: list[TargetSession]) -> list[TargetSession]:
         """Those that this pass verifies. The drafter guesses for the others meanwhile."""
-        verified = self.plan.verified(sorted(mirrors, key=attrgetter("verified_s")))
-        if len(verified) < len(mirrors):
+        verified = self.plan.verified(sorted(sessions, key=attrgetter("verified_s")))
+        if len(verified) < len(sessions):
             now_s, chosen = self.clock(), set(verified)
-            for mirror in verified:
-                mirror.verified_s = now_s
-            others = [mirror for mirror in mirrors if mirror not in chosen]
-            self._sitting_out = {mirror.request for mirror in others}
+            for session in verified:
+                session.verified_s = now_s
+            others = [session for session in sessions if session not in chosen]
+            self._sitting_out = {session.request for session in others}
             self._ask(others, self._look(others))
         return verified
 
-    def _look(self, mirrors: list[Mirror]) -> list[Offer]:
+    def _look(self, sessions: list[TargetSession]) -> list[Offer]:
         if self.plan.tree_nodes:
             chooser = self.chooser
-            return [mirror.offer_tree(self.plan, chooser, self.on_demand) for mirror in mirrors]
+            return [session.offer_tree(self.plan, chooser, self.on_demand) for session in sessions]
         limit, calibration = max(0, int(self.plan.num_drafts)), self.meter.calibration
-        return [mirror.offer(limit, calibration, self.on_demand) for mirror in mirrors]
+        return [session.offer(limit, calibration, self.on_demand) for session in sessions]
 
     def _propose_tree(self, request: Request, offer: Offer, length: int) -> None:
         known = len(request.tokens)
@@ -214,7 +214,7 @@ class Round(Proposer, ABC):
         return Wanted(depth, min(1.0, max(1 / MAX_TREE_NODES, plan.least_chance)))
 
     def _wait(
-        self, mirrors: list[Mirror], offers: list[Offer]
+        self, sessions: list[TargetSession], offers: list[Offer]
     ) -> Generator[float, None, list[Offer]]:
         """Until the plan has no more patience, or the cap is reached. Returns the last offers."""
         now_s = self.clock()
@@ -224,30 +224,30 @@ class Round(Proposer, ABC):
             if not any(offer.coming for offer in offers):
                 break
             if now_s >= deadline_s:
-                self._gave_up(mirrors, offers)
+                self._gave_up(sessions, offers)
                 break
             yield min(patience_s, deadline_s - now_s)
-            before, offers, now_s = offers, self._look(mirrors), self.clock()
+            before, offers, now_s = offers, self._look(sessions), self.clock()
             if sum([o.coming for o in offers]) < sum([o.coming for o in before]):
                 due_s = now_s + self.meter.step_s.value
         return offers
 
-    def _open(self, request: Request) -> Mirror:
+    def _open(self, request: Request) -> TargetSession:
         if self.config.tree_nodes or not getattr(self.policy, "rejection_sampling", False):
             request.sampler.share_key()
-        self.mirrors[request] = Mirror(request, next(self._sessions) % 2**31)
-        return self.mirrors[request]
+        self.sessions[request] = TargetSession(request, next(self._session_ids) % 2**31)
+        return self.sessions[request]
 
     @abstractmethod
     def receive(self, timeout_s: float) -> None:
         """Take in the next drafts, if they come in time."""
 
     @abstractmethod
-    def _place(self, requests: Sequence[Request]) -> list[Mirror]:
+    def _place(self, requests: Sequence[Request]) -> list[TargetSession]:
         """Open the sessions that are missing, and return those of these requests."""
 
     @abstractmethod
-    def _ask(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+    def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         """Tell the drafter of the committed tokens, and have it guess on from there."""
 
     @property
@@ -268,8 +268,8 @@ class Round(Proposer, ABC):
     def _traced(self) -> dict[str, Any]:
         """The fields of the trace that differ with the drafter."""
 
-    def _gave_up(self, mirrors: list[Mirror], offers: list[Offer]) -> None:
+    def _gave_up(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         """The cap ended a wait."""
 
-    def _verifying(self, mirrors: list[Mirror], offers: list[Offer], waited: bool) -> None:
+    def _verifying(self, sessions: list[TargetSession], offers: list[Offer], waited: bool) -> None:
         """The proposals are set, and the pass is about to start."""

@@ -22,10 +22,10 @@ from minispec.spec.target.paths import Chooser
 SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first drafts to be awaited
 
 
-class Mirror:
-    def __init__(self, request: Request, session: int) -> None:
+class TargetSession:
+    def __init__(self, request: Request, session_id: int) -> None:
         self.request = request
-        self.session = session
+        self.id = session_id
         self.round = 0
         self.drafts: list[Draft] = []  # guesses at what follows the committed tokens
         self.tree: Guesses | None = None  # those and all the others, while trees are verified
@@ -59,7 +59,7 @@ class Mirror:
         self._told, self._ahead, self._wanted = len(tokens), ahead, tree
         settings = None if told else describe(self.request)
         new = tokens[told:]
-        return Update(self.session, self.round, told, new, ahead, settings, verifying, tree)
+        return Update(self.id, self.round, told, new, ahead, settings, verifying, tree)
 
     def offer(self, limit: int, calibration: Calibration, on_demand: bool) -> Offer:
         """Up to `limit` drafts at hand.

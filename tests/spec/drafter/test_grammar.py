@@ -15,7 +15,7 @@ from minispec.engine.text.grammar_trial import TrialProcess
 from minispec.engine.work import Work
 from minispec.net.messages import Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
-from minispec.spec.target import session as mirror
+from minispec.spec.target import session as session
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
 from tests.support.grammars import FORMS, compiled_at_once
 from tests.support.models import EOS, VOCAB, reference, save_model
@@ -73,9 +73,9 @@ def test_tokens_equal_plain_decodings(target, drafter, plain, at_once, method):
 def test_a_drafter_that_ignores_the_grammar_is_only_slower(
     target, drafter, plain, at_once, monkeypatch
 ):
-    describe = mirror.describe
+    describe = session.describe
     monkeypatch.setattr(
-        mirror, "describe", lambda r: msgspec.structs.replace(describe(r), grammar="")
+        session, "describe", lambda r: msgspec.structs.replace(describe(r), grammar="")
     )
     engine = speculating("ordinary", target, drafter)
     assert token_ids(generate(engine, *batch())) == plain

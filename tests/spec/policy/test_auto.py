@@ -23,7 +23,7 @@ from minispec.spec.policy.calibration import Calibration
 from minispec.spec.policy.costs import CostCurve
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Measurements
-from minispec.spec.target.session import Mirror
+from minispec.spec.target.session import TargetSession
 from tests.support.engines import generate, greedy, random_prompts
 from tests.support.models import save_model
 from tests.support.world import World
@@ -241,21 +241,21 @@ def test_a_drafter_is_not_judged_while_it_reads(models):
 
 def test_sampled_drafts_at_hand_are_never_replaced():
     request = Request([5], 99, Sampler(greedy(temperature=1.0), 1), BlockTable(BlockPool(1, 1)))
-    mirror, q = Mirror(request, 0), ([7, 8, 9], [0.5, 0.25, 0.25])
+    session, q = TargetSession(request, 0), ([7, 8, 9], [0.5, 0.25, 0.25])
     for tokens, expected in [([7], [7]), ([], [7]), ([8, 9], [7]), ([7, 9], [7, 9])]:
-        update = mirror.update(4, verifying=0)
-        assert mirror.take(Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]))
-        assert [draft.token for draft in mirror.drafts] == expected
+        update = session.update(4, verifying=0)
+        assert session.take(Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]))
+        assert [draft.token for draft in session.drafts] == expected
 
 
 def test_an_increment_without_its_predecessor_is_stale():
-    mirror = Mirror(Request([5], 99, Sampler(greedy(), 1), BlockTable(BlockPool(1, 1))), 0)
-    mirror.update(4)
+    session = TargetSession(Request([5], 99, Sampler(greedy(), 1), BlockTable(BlockPool(1, 1))), 0)
+    session.update(4)
     for omitted, fresh, expected in [(0, True, [7]), (2, False, [7]), (1, True, [7, 8])]:
         reply = Reply(0, 1, "drafts", 1, [Draft(7 + omitted)], omitted=omitted)
-        assert (mirror.take(reply), [draft.token for draft in mirror.drafts]) == (fresh, expected)
-    mirror.update(5)
-    assert not mirror.take(Reply(0, 2, "drafts", 1, [Draft(9)], omitted=2))
+        assert (session.take(reply), [draft.token for draft in session.drafts]) == (fresh, expected)
+    session.update(5)
+    assert not session.take(Reply(0, 2, "drafts", 1, [Draft(9)], omitted=2))
 
 
 @pytest.mark.parametrize("remote", [True, False])

@@ -76,8 +76,8 @@ def test_a_late_guess_from_before_a_repair_is_no_second_rollback(target):
     wrong_flags, propose = [], world.proposer.propose
 
     def spy(requests):
-        placed = world.proposer.mirrors.values()
-        wrong_flags.extend(mirror.rollback for mirror in placed if mirror.drafts)
+        placed = world.proposer.sessions.values()
+        wrong_flags.extend(session.rollback for session in placed if session.drafts)
         propose(requests)
 
     world.proposer.propose = spy

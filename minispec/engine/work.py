@@ -37,13 +37,6 @@ class Work(Struct, gc=False):  # made for each request of each step, and a Struc
         """Else it reads a prompt, or reads again what it lost."""
         return self.start == len(self.request.tokens) - 1 >= self.request.sampler.prompt_len
 
-    def extend(self, tokens: list[int]) -> None:
-        """Compute these too, each with a pick. The pool must have the blocks for them."""
-        self.tokens += tokens
-        self.end += len(tokens)
-        self.num_picks += len(tokens)
-        self.request.table.grow(self.end)
-
     def paths(self) -> Sequence[list[int]]:
         """For each pick, the drafts that come between the request's settled tokens and it."""
         if self.tree:

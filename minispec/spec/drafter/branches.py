@@ -14,7 +14,6 @@ from minispec.engine.batch import View
 from minispec.engine.request import Request
 from minispec.engine.work import Tree, Work
 from minispec.net.messages import TRUNK, Branch, Wanted
-from minispec.spec.drafter.hints import hints_after
 from minispec.spec.policy.calibration import typical_chance
 
 LEAST_WORTH = 0.02  # preparing for rarer outcomes only takes bandwidth from a target nearby
@@ -56,7 +55,6 @@ class Branches:
         self._starved = False  # of slots
         self._tips: list[Tip] = []
         self._growing: list[Tip] = []
-        self._hints: list[int] = []  # in the last rows of that step, after its last tip
         self._trunk = Tip([], 0, None, 0, 1.0, 1.0, ahead)
         for at, draft in enumerate(trunk):
             self._trunk.prefix = at
@@ -88,8 +86,7 @@ class Branches:
             self._starved = True
             return None
         table.grow(end)
-        tips = tips[::-1]  # the likeliest comes last, where hints can follow it
-        self._next_slot, self._growing, self._hints = end, tips, []
+        self._next_slot, self._growing = end, tips
         tree = Tree([], [])
         for slot, tip in enumerate(tips, start):
             prefix = session.settled + tip.prefix
@@ -98,36 +95,11 @@ class Branches:
             tree.paths.append([draft.token for draft in tip.path])
         return Work(session, start, end, [path[-1] for path in tree.paths], len(tips), tree)
 
-    def add_hints(self, item: Work, rows: int) -> None:
-        """Extend the last `work` by up to so many rows."""
-        session, tree = self._session, item.tree
-        assert tree
-        count = min(rows, self._growing[-1].room - 1, self._end_slot - item.end)
-        settled = session.tokens[: session.settled]
-        self._hints = hints_after(settled, tree.paths[-1], count)
-        for slot, token in enumerate(self._hints, item.end):
-            position, prefix, slots = tree.views[-1]
-            tree.views.append(View(position + 1, prefix, slots | 1 << slot - prefix))
-            tree.paths.append([*tree.paths[-1], token])
-        item.extend(self._hints)
-        self._next_slot = item.end
-
-    def extend(self, drafts: Iterator[Draft]) -> tuple[list[Draft], int]:
-        """Take a draft for each row of the last `work`.
-
-        Returns the trunk's new ones, and how many hints were right.
-        """
-        before, right = len(self._trunk.path), 0
+    def extend(self, drafts: Iterator[Draft]) -> Draft | None:
+        """Take a draft for each tip of the last `work`. Returns the trunk's, if it grew."""
         for tip in self._growing:
             self._grow(tip, next(drafts))
-        tip, hinted = self._growing[-1], [(hint, next(drafts)) for hint in self._hints]
-        for slot, (hint, draft) in enumerate(hinted, self._next_slot - len(hinted)):
-            if tip.path[-1].token != hint or tip.room <= 0:
-                break
-            tip.slots |= 1 << slot - self._session.settled - tip.prefix
-            self._grow(tip, draft)
-            right += 1
-        return self._trunk.path[before:], right
+        return self._trunk.path[-1] if self._trunk in self._growing else None
 
     def grown(self) -> list[Branch]:
         """Copies, which the link's thread can encode while these grow on."""

@@ -21,8 +21,6 @@ from minispec.spec.drafter.guide import Compilations, Guide
 from minispec.spec.drafter.session import Key, Session
 from minispec.spec.drafter.synthetic import spoil
 
-CHEAP_SHARE = 0.75  # of the spare rows, up to which a step costs little more than one row
-
 
 class Drafter:
     """`shared` leaves half of the KV pool to the engine's own requests."""
@@ -35,8 +33,6 @@ class Drafter:
         self.counts: Counter[str] = Counter()
         self.compilations = Compilations(engine.grammars, self.counts)
         self.read_prompts = False  # in the last step
-        # Made-up text repeats itself, so hints would flatter a benchmark.
-        self.hints = config.synthetic_acceptance is None and not engine.config.made_up
         self.rng = np.random.default_rng(engine.config.seed)
         pool, users = engine.pool, engine.scheduler
         self.scheduler = Scheduler(pool, users.max_seqs, users.max_tokens, rival=users)
@@ -110,7 +106,6 @@ class Drafter:
         if not work:
             return False
         self.read_prompts = any(len(w.tokens) > SHORT_CATCH_UP * w.num_picks for w in work)
-        hinted = self._add_hints(work) if self._trees and self.hints else []
         logits = self.engine.compute(work, [item.num_picks for item in work])
         if not (work := [item for item in work if item.num_picks]):
             self.engine.runner.download([logits]).wait()  # or steps would pile up on the device
@@ -126,8 +121,6 @@ class Drafter:
             self._news[session] = None
             if not session.wants_steps:
                 self.scheduler.pause(session)
-        if hinted:
-            self.counts["steps_saved"] += sum([session.right_hints for session in hinted])
         return True
 
     def replies(self) -> dict[str, list[Reply]]:
@@ -178,20 +171,6 @@ class Drafter:
         work = [item for branches, tips in best.items() if (item := branches.work(tips))]
         self.counts["branch_guesses"] += sum(item.num_picks for item in work)
         return work
-
-    def _add_hints(self, work: list[Work]) -> list[Session]:
-        """Only for a tree that a target waits for. The paper's model has one guess a step."""
-        limits = self.engine.scheduler
-        rows = min(int(self.spare_rows * CHEAP_SHARE), limits.max_tokens, limits.max_picks)
-        rows -= sum([len(item.tokens) for item in work])
-        hinted = []
-        for item in work if rows > 0 else ():
-            session, before = cast(Session, item.request), item.end
-            if item.num_picks and session.laying_tree and not session.guide:
-                session.add_hints(item, rows)
-                rows -= item.end - before
-                hinted.append(session)
-        return hinted
 
     def _open(self, key: Key, update: Update, vocab_size: int, bottleneck: bool) -> Session | None:
         settings = update.settings

@@ -6,13 +6,11 @@ from minispec.api.drafts import Draft
 from minispec.api.params import SamplingParams
 from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
-from minispec.engine.work import Work
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Settings, Status, Update, Wanted
 from minispec.spec.drafter.branches import Branches
 from minispec.spec.drafter.compress import Window, choose_window
 from minispec.spec.drafter.guide import Guide
-from minispec.spec.drafter.hints import hints_after
 
 READING_TOKENS = 64  # with more than this left to read, a session tells its target not to wait
 
@@ -49,7 +47,6 @@ class Session(Request):
         self.guide: Guide | None = None
         self.increments = False  # its target needs each guess only once in a round
         self.touched_s = 0.0
-        self.right_hints = 0  # in its last step
         self._margin = limit // 4 or 1  # of the context, for guesses and for growing
         self._sent = 0  # guesses, in this round
         self._grown = False  # its tree, as said in this round
@@ -119,27 +116,11 @@ class Session(Request):
         if self.guide:
             self._add_forced(self.guide)
 
-    def add_hints(self, item: Work, rows: int) -> None:
-        """Extend its work of this step by up to so many rows, if there are slots for them."""
-        table = self.table
-        free = table.capacity + table.pool.num_free * table.pool.block_size
-        rows = min(rows, min(free, self.max_len) - item.end)
-        if self.branches:
-            self.branches.add_hints(item, rows)
-        else:
-            hints = hints_after(self.tokens, (), min(rows, self.ahead - len(self.guesses) - 1))
-            self.proposal = list(map(Draft, hints))
-            item.extend(hints)
-
     def extend(self, drafts: Iterator[Draft]) -> None:
         """Take this session's drafts from those of a step."""
-        if self.branches:
-            new, self.right_hints = self.branches.extend(drafts)
-        else:
-            new = self._check_hints(drafts)
-            self.right_hints = len(new) - 1
-        self.guesses += new
-        self.tokens += [draft.token for draft in new]
+        if draft := self.branches.extend(drafts) if self.branches else next(drafts):
+            self.guesses.append(draft)
+            self.tokens.append(draft.token)
         if self.verifying is not None:
             self._sprout(self.verifying)
         elif self.laying_tree and not self.branches:
@@ -163,18 +144,6 @@ class Session(Request):
             self._grown = self._grown or not self._tree_grows(self.tree)
             reply.tree = "grown" if self._grown else "growing"
         return reply
-
-    def _check_hints(self, drafts: Iterator[Draft]) -> list[Draft]:
-        """The next guess, and one more for each hint that it and those after it bear out."""
-        new = [next(drafts)]
-        if self.proposal:
-            for hint, draft in [(hint, next(drafts)) for hint in self.proposal]:
-                if new[-1].token != hint.token:
-                    break
-                new.append(draft)
-            self.proposal = []
-            self.table.rollback(len(self.tokens) + len(new) - 1)
-        return new
 
     def _tree_grows(self, tree: Wanted) -> bool:
         """Whether more of it is to come. The trunk may go on past it, as a continuation."""

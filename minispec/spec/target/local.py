@@ -43,9 +43,9 @@ class LocalProposer(Round):
         """Step until there are new drafts or, for a plan of endless patience, until all are."""
         stepped, enough, counts = True, False, self.drafter.counts
         while stepped and not enough:
-            started_s, guesses, saved = self.clock(), counts["guesses"], counts["steps_saved"]
+            started_s, guesses = self.clock(), counts["guesses"]
             if stepped := self.drafter.step():
-                self._record_step(started_s, counts["steps_saved"] - saved)
+                self._record_step(started_s)
             enough = timeout_s < math.inf and counts["guesses"] > guesses
         self._take_replies()
         if not stepped:  # it can guess no further, as at the end of its context
@@ -139,8 +139,7 @@ class LocalProposer(Round):
                 session.take(reply)
                 session.has_read = True  # a wait is what reads it
 
-    def _record_step(self, started_s: float, saved: int) -> None:
-        """`saved`: how many further steps its hints stood in for."""
+    def _record_step(self, started_s: float) -> None:
         duration_s = self.clock() - started_s
         self._drafter_steps.append((started_s + duration_s, duration_s))
         if self.drafter.read_prompts:
@@ -148,7 +147,7 @@ class LocalProposer(Round):
             return
         # If one hiccup made steps look too dear to take, no later step could correct that.
         most_s = HICCUP * self.meter.step_s.value or math.inf
-        self.meter.step_s.add(min(most_s, duration_s / (1 + saved / max(1, len(self._asked)))))
+        self.meter.step_s.add(min(most_s, duration_s))
 
 
 def _size(engine: Engine) -> int:

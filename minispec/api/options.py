@@ -5,6 +5,7 @@ import difflib
 import functools
 import math
 import numbers
+import operator
 import types
 import typing
 from collections.abc import Iterable
@@ -67,10 +68,9 @@ def _adapters(cls: type) -> list[tuple[str, dict[str, str], TypeAdapter[Any]]]:
         (kind, *others), rules = kinds(field), field.metadata
         if kind in (int, float, bool, str):
             bounds = Field(**{rule: rules[rule] for rule in ("ge", "gt", "le") if rule in rules})
-            first: Any = (
-                Literal[rules["choices"]] if "choices" in rules else Annotated[kind, bounds]
-            )
-            adapter = TypeAdapter[Any](typing.Union[first, *others], config=STRICT)
+            choices: Any = rules.get("choices")
+            first: Any = Literal[choices] if choices else Annotated[kind, bounds]
+            adapter = TypeAdapter[Any](functools.reduce(operator.or_, others, first), config=STRICT)
             adapters.append((field.name, rules.get("aliases", {}), adapter))
     return adapters
 

@@ -136,9 +136,9 @@ def _derive(config: PlanConfig, steps: Curve, acceptance: float) -> tuple[Deploy
 
 
 def _roofline(config: PlanConfig, model: str, ranks: int) -> Roofline:
-    from minispec.engine.model.architecture import read_architecture  # imports transformers
+    # These import transformers.
+    from minispec.engine.model.architecture import check_divisible, read_architecture
     from minispec.engine.model.files import ModelFiles
-    from minispec.engine.parallel.shard import check_divisible
 
     arch = read_architecture(ModelFiles(model))
     check_divisible(arch, ranks)

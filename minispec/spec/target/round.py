@@ -107,7 +107,7 @@ class Round(Proposer, ABC):
     def observe(self, step: Step) -> None:
         verdicts: list[Judged] = []
         trees: list[JudgedTree] = []
-        for request, drafted, accepted in step.outcomes:
+        for request, drafted, path, _ in step.outcomes:
             if session := self.sessions.get(request):
                 if session.tree is not None:
                     trees.append(session.judge(self.chooser))
@@ -115,7 +115,7 @@ class Round(Proposer, ABC):
                     offer, known = self._trees[request]
                     trees.append((offer.drafts, offer.parents, request.tokens[known:]))
                 elif session.drafts:
-                    verdicts.append((session.drafts, drafted, accepted))
+                    verdicts.append((session.drafts, drafted, len(path)))
                 session.advance()
         self._unlearnt.append((step, verdicts, trees, self._spent_s(step)))
         if not (self._asynchronous and self.meter.verify_s.samples):

@@ -143,9 +143,6 @@ class AutoPlan(Plan):
         return worth
 
 
-Schedule = AutoPlan  # its released name
-
-
 class Auto:
     """Speculates while that measures faster than plain decoding, and else rests the drafter."""
 

@@ -157,7 +157,7 @@ class Round(Proposer, ABC):
         self._unlearnt = []
 
     def _make_plan(self, sessions: list[TargetSession]) -> Plan:
-        rollbacks = len(sessions) if self.on_demand else sum([m.rollback for m in sessions])
+        rollbacks = len(sessions) if self.on_demand else sum([s.rollback for s in sessions])
         self.measured = self.meter.measurements(
             rollbacks / len(sessions),
             len(sessions),

@@ -25,6 +25,13 @@ class RequestError(InputError):
     """One request is refused. The engine and the other requests are unaffected."""
 
 
+class ContextLengthError(RequestError):
+    """The prompt is too long for the model."""
+
+    def __init__(self, message: str, param: str = "prompt") -> None:
+        super().__init__(message, param)
+
+
 class OverloadedError(MinispecError):
     """The queue is full. The same request may succeed later."""
 

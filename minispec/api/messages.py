@@ -27,7 +27,7 @@ def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
         result.setdefault("reasoning_content", result["reasoning"])
     calls = result.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
-        raise RequestError("messages: tool_calls must be a list")
+        raise RequestError("messages: tool_calls must be a list", "messages")
     if calls:
         result["tool_calls"] = [_call(call) for call in calls]
     return result
@@ -41,10 +41,12 @@ def _text(content: Any) -> Any:
         if isinstance(part, Mapping):
             kind = part.get("type")
             if kind not in TEXT_PARTS:
-                raise RequestError(f"messages: {kind!r:.40} content is not supported")
+                raise RequestError(f"messages: {kind!r:.40} content is not supported", "messages")
             part = part.get(kind)
         if not isinstance(part, str):
-            raise RequestError("messages: content must be a string or a list of text parts")
+            raise RequestError(
+                "messages: content must be a string or a list of text parts", "messages"
+            )
         texts.append(part)
     return "\n".join(texts)
 
@@ -59,7 +61,7 @@ def _call(call: Any) -> Any:
         try:
             arguments = msgspec.json.decode(arguments)
         except (ValueError, RecursionError) as error:
-            raise RequestError(f"{problem} are not valid JSON: {error}") from None
+            raise RequestError(f"{problem} are not valid JSON: {error}", "messages") from None
     if not isinstance(arguments, Mapping):
-        raise RequestError(f"{problem} must be a JSON object")
+        raise RequestError(f"{problem} must be a JSON object", "messages")
     return {**call, "function": {**function, "arguments": arguments}}

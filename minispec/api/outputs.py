@@ -49,6 +49,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: str | int | None = None  # the stop string or stop token, if the request named it
     error: str | None = None  # the cause, if `finish_reason` is error
+    grammar_failed: bool = False  # the cause is the request's own grammar, not the engine
 
     @property
     def text(self) -> str:

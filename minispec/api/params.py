@@ -54,15 +54,21 @@ class SamplingParams:
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids, int)
         self.kept_special_tokens = _listed("kept_special_tokens", self.kept_special_tokens, str)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+            raise RequestError(
+                f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}", "min_tokens"
+            )
         if self.max_tokens == 0 and self.prompt_logprobs is None:
-            raise RequestError("max_tokens must be at least 1, unless the prompt is being scored")
+            raise RequestError(
+                "max_tokens must be at least 1, unless the prompt is being scored", "max_tokens"
+            )
         bias = self.logit_bias or {}
         if not isinstance(bias, Mapping) or not all(
             is_kind(token, int) and is_kind(value, float) and abs(value) <= 100
             for token, value in bias.items()
         ):
-            raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
+            raise RequestError(
+                "logit_bias must map token ids to numbers from -100 to 100", "logit_bias"
+            )
         self.logit_bias = {int(token): float(value) for token, value in bias.items()}
         if self.structured_outputs is not None:
             StructuredOutputs.read(self.structured_outputs)
@@ -94,13 +100,16 @@ class StructuredOutputs:
     def read(cls, keys: Mapping[str, Any]) -> Self:
         """A key whose value is None counts as left out."""
         if not isinstance(keys, Mapping):
-            raise RequestError(f"structured_outputs must be a dict with one of {', '.join(FORMS)}")
+            raise RequestError(
+                f"structured_outputs must be a dict with one of {', '.join(FORMS)}",
+                "structured_outputs",
+            )
         given = {key: value for key, value in keys.items() if value is not None}
         try:
             check_names(given, cls, RequestError)
             return cls(**given)
         except RequestError as error:
-            raise RequestError(f"structured_outputs: {error}") from None
+            raise RequestError(f"structured_outputs: {error}", "structured_outputs") from None
 
     def __post_init__(self) -> None:
         check_options(self, RequestError)
@@ -124,4 +133,4 @@ def _listed(name: str, values: Iterable[Any] | None, kind: type) -> list[Any]:
         values = list(values)
         if all(is_kind(value, kind) for value in values):
             return [kind(value) for value in values]
-    raise RequestError(f"{name} must be a list of {kind.__name__}")
+    raise RequestError(f"{name} must be a list of {kind.__name__}", name)

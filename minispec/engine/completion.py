@@ -61,6 +61,8 @@ class Completion:
     def fail(self, cause: str) -> None:
         """End the output with the tokens that it has."""
         self.finish_reason, self.output.error = "error", cause
+        constraint = self.request.sampler.constraint
+        self.output.grammar_failed = bool(constraint and constraint.failure)
 
     def add_prompt_scores(self, summary: np.ndarray) -> None:
         scores, request = self.result.prompt_logprobs, self.request

@@ -77,7 +77,9 @@ class GrammarCompiler:
             return self.compile_source(write_source(wanted, self._tokenizer), terms)
         except GrammarError as error:
             form = next(name for name in FORMS if getattr(wanted, name) not in (None, False))
-            raise RequestError(f"structured_outputs: cannot enforce this {form}: {error}") from None
+            raise RequestError(
+                f"structured_outputs: cannot enforce this {form}: {error}", "structured_outputs"
+            ) from None
 
     def compile_source(self, source: str, terms: Terms) -> Grammar:
         """Raises GrammarError, MoreEffortError, or UnavailableError if no trial can be run."""

@@ -16,7 +16,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from minispec.api.errors import RequestError
+from minispec.api.errors import ContextLengthError, RequestError
 from minispec.api.messages import ToolsNotShownError
 
 MAX_CHARACTERS = 2**23  # eight for each token of the longest contexts
@@ -36,11 +36,14 @@ def render(tokenizer: Any, messages: Sequence[Any], options: Mapping[str, Any]) 
     reserved = {"messages", *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
     reserved |= {*template.globals, *_argument_names(type(tokenizer).apply_chat_template)}
     if refused := (options.keys() & reserved) - SETTABLE:
-        raise RequestError(f"chat_template_kwargs must not hold {min(refused)!r}")
+        raise RequestError(
+            f"chat_template_kwargs must not hold {min(refused)!r}", "chat_template_kwargs"
+        )
     if options.get("tools") and "tools" not in template.variables:
         raise ToolsNotShownError(
             "tools: the chat template does not show them to the model; set a chat_template "
-            "(--chat-template) that does"
+            "(--chat-template) that does",
+            "tools",
         )
     options = {"add_generation_prompt": True, **options, "chat_template": source, "tokenize": False}
     return str(tokenizer.apply_chat_template(list(messages), **options))
@@ -111,9 +114,10 @@ def _through(node: nodes.Expr, name: str) -> nodes.Expr:
 
 def _check(characters: int) -> None:
     if characters > MAX_CHARACTERS:
-        raise RequestError(
+        raise ContextLengthError(
             f"the chat template writes more than {MAX_CHARACTERS} characters for this request, "
-            "far too many for the maximum context length"
+            "far too many for the maximum context length",
+            "messages",
         )
 
 

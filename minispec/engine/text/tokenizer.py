@@ -82,7 +82,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"the prompt is not valid Unicode: {error.reason}") from None
+            raise RequestError(
+                f"the prompt is not valid Unicode: {error.reason}", "prompt"
+            ) from None
         # Unlike `encode`, the batch form releases the GIL, so a huge prompt stalls nobody else.
         [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -127,13 +129,17 @@ class Tokenizer:
                 f"{self._model} has no chat template; send a plain prompt, or set chat_template"
             )
         if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise RequestError("a conversation is a list of messages, each with role and content")
+            raise RequestError(
+                "a conversation is a list of messages, each with role and content", "messages"
+            )
         try:
             return render(self.hf, messages, options)
         except RequestError:
             raise
         except Exception as error:  # a template may raise anything on messages that it dislikes
-            raise RequestError(f"the chat template failed: {first_line(error)}") from error
+            raise RequestError(
+                f"the chat template failed: {first_line(error)}", "messages"
+            ) from error
 
     def _require(self) -> None:
         if self.hf is None:

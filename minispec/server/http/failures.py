@@ -2,20 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
-from minispec.api.errors import MinispecError, OverloadedError, RequestError, UnavailableError
-from minispec.api.outputs import GenerationError
-from minispec.api.params import SamplingParams
+from minispec.api.errors import ContextLengthError, OverloadedError, RequestError, UnavailableError
 
 STATUS = {RequestError: 400, OverloadedError: 429, UnavailableError: 503}
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-CONTEXT_LENGTH = "maximum context length"
 TOO_LONG = "this model's maximum context length is exceeded"  # LiteLLM looks for these words
-FIELDS = {field.name for field in fields(SamplingParams)}
-FIELDS |= {"cache_salt", "truncate_prompt_tokens", "messages", "chat_template_kwargs"}
 
 
 class FieldError(RequestError):
@@ -23,42 +17,26 @@ class FieldError(RequestError):
 
     def __init__(self, param: str, problem: str, code: str | None = None, status: int = 400):
         named = problem.startswith((f"{param} ", f"{param}:"))
-        super().__init__(problem if named else f"{param}: {problem}")
-        self.param = param
+        super().__init__(problem if named else f"{param}: {problem}", param)
         self.code = code
         self.status = status
 
 
 @contextlib.contextmanager
 def naming_fields(prompt_field: str, form_field: str = "structured_outputs") -> Iterator[None]:
-    """Around the engine's checks, which know nothing of the request that they came from."""
+    """Around the engine's checks, whose names for two fields may differ from the request's."""
     try:
         yield
     except FieldError:
         raise
+    except ContextLengthError as error:
+        raise FieldError(prompt_field, f"{TOO_LONG}: {error}", "context_length_exceeded") from None
     except RequestError as error:
-        raise _blame(error, prompt_field, form_field) from None
-
-
-def _blame(error: RequestError, prompt_field: str, form_field: str) -> RequestError:
-    """The engine's messages start by naming what is wrong."""
-    message = str(error)
-    subject = message.partition(" ")[0].removesuffix(":")
-    if subject == "structured_outputs":
-        return FieldError(form_field, message.removeprefix("structured_outputs: "))
-    if subject in FIELDS:
-        return FieldError(subject, message)
-    if CONTEXT_LENGTH in message:
-        return FieldError(prompt_field, f"{TOO_LONG}: {message}", "context_length_exceeded")
-    if message.startswith(("the prompt", "a prompt", "the chat template")):
-        return FieldError(prompt_field, message)
-    return error
-
-
-def failure_of_choice(index: int, cause: str) -> MinispecError:
-    """A grammar is the client's own, so the same request would only fail again."""
-    kind = RequestError if cause.startswith("the grammar") else GenerationError
-    return kind(f"choice {index} failed: {cause}")
+        if error.param is None:
+            raise
+        renamed = {"prompt": prompt_field, "structured_outputs": form_field}
+        problem = str(error).removeprefix(f"{error.param}: ")
+        raise FieldError(renamed.get(error.param, error.param), problem) from None
 
 
 def status_of(error: Exception) -> int:

@@ -1,6 +1,6 @@
 """The limits on connections and on the size of a request. docs/limits.md states them all."""
 
-from minispec.api.errors import RequestError
+from minispec.api.errors import ContextLengthError
 
 MAX_CONNECTIONS = 8192
 IDLE_S = 75  # until a request's headers are in; above most clients' own, so that they close first
@@ -26,7 +26,7 @@ def check_text(text: str, max_model_len: int) -> int:
     """The size in UTF-8 of a text that may be tokenized."""
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
     if size > (limit := for_context(MAX_TEXT_BYTES, max_model_len)):
-        raise RequestError(
+        raise ContextLengthError(
             f"the prompt has {size} bytes, and at most {limit} are tokenized; the maximum context "
             f"length (max_model_len) is {max_model_len} tokens"
         )

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from minispec.api.outputs import CompletionOutput, RequestOutput
+from minispec.api.errors import RequestError
+from minispec.api.outputs import CompletionOutput, GenerationError, RequestOutput
 from minispec.server.http import pieces
 from minispec.server.http.backend import TextCodec
-from minispec.server.http.failures import failure_of_choice
 from minispec.server.routes import scores
 from minispec.server.routes.schemas import Generation
 from minispec.server.routes.scores import Spellings
@@ -111,7 +111,9 @@ class Renderer(ABC):
         self._cached_tokens = sum(result.num_cached_tokens for result in results)
         for cursor in self._cursors:
             if cursor.output.finish_reason == "error":
-                raise failure_of_choice(cursor.index, cursor.output.error or "")
+                # A grammar is the client's own, so the same request would only fail again.
+                kind = RequestError if cursor.output.grammar_failed else GenerationError
+                raise kind(f"choice {cursor.index} failed: {cursor.output.error}")
 
     def _all_choices(self) -> Iterator[bytes]:
         for cursor in self._cursors:

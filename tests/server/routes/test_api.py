@@ -196,6 +196,12 @@ def test_a_bad_field_gets_a_400_that_names_it(server, bad):
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "400"),
         ({"logit_bias": {str(VOCAB): 1}}, "logit_bias", "400"),
         ({"cache_salt": ""}, "cache_salt", "400"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens", "400"),
+        ({"stop": 5}, "stop", "400"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs", "400"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs", "400"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages", "400"),
+        ({"max_tokens": 2**16, "truncate_prompt_tokens": -1}, "max_tokens", "400"),
         ({"truncate_prompt_tokens": 2**16}, "truncate_prompt_tokens", "400"),
         (
             {"messages": [{"role": "user", "content": "x" * 2**15}]},

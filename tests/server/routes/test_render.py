@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from minispec.api.errors import RequestError
 from minispec.api.outputs import CompletionOutput, GenerationError, Logprob, RequestOutput
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.detokenize import Detokenizer
@@ -111,10 +112,11 @@ def test_a_large_answer_is_made_a_little_at_a_time(tokenizer, chat, stream):
         assert {len(column) for column in choice["logprobs"].values()} == {2 * count}
 
 
-def test_a_failed_choice_raises_before_any_piece(tokenizer):
-    failed = CompletionOutput(1, finish_reason="error", error="the cause")
+@pytest.mark.parametrize(("own", "kind"), [(False, GenerationError), (True, RequestError)])
+def test_a_failed_choice_raises_before_any_piece(tokenizer, own, kind):
+    failed = CompletionOutput(1, finish_reason="error", error="the cause", grammar_failed=own)
     results = [RequestOutput("", "", [1], [CompletionOutput(0, [5], ["x"], None, "stop"), failed])]
     renderer = CompletionRenderer(CompletionBody(prompt=""), "", tokenizer)
     for pieces in (renderer.whole_pieces(results), renderer.stream_pieces(results)):
-        with pytest.raises(GenerationError, match="choice 1 failed: the cause"):
+        with pytest.raises(kind, match="choice 1 failed: the cause"):
             next(pieces)

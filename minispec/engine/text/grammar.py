@@ -74,7 +74,8 @@ class GrammarCompiler:
         wanted = StructuredOutputs.read(structured_outputs)
         try:
             self.prepare()
-            return self.compile_source(write_source(wanted, self._tokenizer), terms)
+            source = write_source(wanted, self._tokenizer, self._eos_token_ids)
+            return self.compile_source(source, terms)
         except GrammarError as error:
             form = next(name for name in FORMS if getattr(wanted, name) not in (None, False))
             raise RequestError(

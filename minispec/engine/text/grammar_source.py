@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Protocol
 
 from llguidance import regex_to_lark
 
@@ -21,12 +22,23 @@ NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "on
 NAMING = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def write_source(wanted: StructuredOutputs, tokenizer: "Tokenizer") -> str:
+class Vocabulary(Protocol):
+    """As much of a tokenizer as naming its tokens in Lark takes."""
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def info(self) -> dict[str, Any]: ...
+
+
+def write_source(
+    wanted: StructuredOutputs, tokenizer: "Tokenizer", end_tokens: Collection[int]
+) -> str:
     """In ASCII. Raises GrammarError."""
     try:
         grammars = [{"name": "answer", **_answer(wanted)}]
         if wanted.thought:
-            grammars.insert(0, {"lark_grammar": _after_thought(wanted.thought, tokenizer)})
+            lark = _after_thought(wanted.thought, tokenizer, end_tokens)
+            grammars.insert(0, {"lark_grammar": lark})
         return json.dumps({"grammars": grammars}, allow_nan=False)
     except RecursionError:
         raise GrammarError("it nests too deeply") from None
@@ -37,6 +49,29 @@ def write_source(wanted: StructuredOutputs, tokenizer: "Tokenizer") -> str:
 def check_size(size: int) -> None:
     if size > MAX_SOURCE_BYTES:
         raise GrammarError(f"it is larger than the limit of {MAX_SOURCE_BYTES} bytes")
+
+
+def lark_tag(tag: str, vocabulary: Vocabulary) -> str:
+    """A tag's own token if it has one, since text in a grammar never matches an added token."""
+    tokens = vocabulary.encode(tag, False)
+    return f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag)
+
+
+def lark_added_tokens(
+    vocabulary: Vocabulary, but: Collection[str], special: bool | None = None
+) -> list[str]:
+    """The tokens that no regex matches, as a rule's alternatives, of which there is one or none."""
+    ranges: list[list[int]] = []
+    for key, token in vocabulary.info()["added_tokens_decoder"].items():
+        content = token["content"]
+        is_text = not (token["special"] or (content.startswith("<") and content.endswith(">")))
+        if is_text or content in but or special not in (None, token["special"]):
+            continue
+        if ranges and ranges[-1][1] == int(key) - 1:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([int(key)] * 2)
+    return [f"<[{','.join(f'{first}-{last}' for first, last in ranges)}]>"] if ranges else []
 
 
 def _answer(wanted: StructuredOutputs) -> dict[str, Any]:
@@ -88,17 +123,20 @@ def _close_objects(schema: Any) -> None:
             schema.setdefault("additionalProperties", False)
 
 
-def _after_thought(thought: str, tokenizer: "Tokenizer") -> str:
-    """Lark for any text up to the first closing tag, and then the answer."""
-    opening, closing = (tokenizer.encode(tag, add_special_tokens=False) for tag in (OPEN, CLOSE))
-    rules = [f"open: <[{opening[0]}]>" if len(opening) == 1 else f'open: "{OPEN}"']
-    if len(closing) == 1:  # text never matches such a token, and must not spell it either
-        rules.append(f"thought: TEXT? <[{closing[0]}]>")
-        rules.append(f'TEXT: /(?s:.+)/ & ~(/(?s:.*)/ "{CLOSE}" /(?s:.*)/)')
-    else:
-        rules.append(f'thought[lazy]: /(?s:.*)/ "{CLOSE}"')
-    rules.append(r"gap: /\n{1,2}/")
-    if thought == "optional":
-        return "\n".join(["start: (open thought gap?)? @answer", *rules])
-    repeated = "open?" if len(opening) == 1 else ""  # R1 may write the tag itself
-    return "\n".join([f"start: {repeated} thought gap? @answer", *rules])
+def _after_thought(thought: str, tokenizer: "Tokenizer", end_tokens: Collection[int]) -> str:
+    """Lark for anything up to the first closing tag, and then the answer.
+
+    A thought may hold any token but an end token, which would leave the output without its form.
+    """
+    opening = lark_tag(OPEN, tokenizer)
+    closing = lark_tag(CLOSE, tokenizer)
+    added = lark_added_tokens(tokenizer, [CLOSE, *map(tokenizer.backend.id_to_token, end_tokens)])
+    thinking = f"({opening} thought gap?)?" if thought == "optional" else "thought gap?"
+    rules = [
+        f"start: {thinking} @answer",
+        f"thought: (TEXT? {added[0]})* end" if added else "thought: end",
+        f"end: TEXT? {closing}" if closing[0] == "<" else f"end[lazy]: /(?s:.*)/ {closing}",
+        f'TEXT: /(?s:.+)/ & ~(/(?s:.*)/ "{CLOSE}" /(?s:.*)/)',  # nor may text spell the tag
+        r"gap: /\n{1,2}/",
+    ]
+    return "\n".join(rules)

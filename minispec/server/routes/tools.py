@@ -1,12 +1,13 @@
 """What a chat's tools ask of the model: which calls may come, and the grammar that enforces it."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minispec.api.params import THOUGHT_TAGS
 from minispec.config import ServerConfig
+from minispec.engine.text.grammar_source import lark_added_tokens, lark_tag
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.failures import FieldError
 from minispec.server.routes import calls
@@ -59,9 +60,9 @@ class ToolUse:
         return "\n".join(f"{name}: {body}" for name, body in (rules | any_order.rules).items())
 
     def _tagged_rules(self, codec: TextCodec, never_first: Sequence[str]) -> dict[str, str]:
-        opening, closing = _tag(calls.OPEN, codec), _tag(calls.CLOSE, codec)
-        added = _added_tokens(codec, but=[calls.OPEN])
-        first = _added_tokens(codec, but=[calls.OPEN, *never_first])
+        opening, closing = lark_tag(calls.OPEN, codec), lark_tag(calls.CLOSE, codec)
+        added = lark_added_tokens(codec, but=[calls.OPEN])
+        first = lark_added_tokens(codec, but=[calls.OPEN, *never_first])
         return {
             "calls": r'tagged ("\n" tagged)*' if self.parallel else "tagged",
             "text_or_calls": "(lead rest)* text" if self.parallel else "lead rest | text",
@@ -78,15 +79,15 @@ class ToolUse:
         }
 
     def _bare_rules(self, codec: TextCodec, never_first: Sequence[str]) -> dict[str, str]:
-        tag, but = _tag(calls.PYTHON_TAG, codec), [calls.PYTHON_TAG, *never_first]
+        tag, but = lark_tag(calls.PYTHON_TAG, codec), [calls.PYTHON_TAG, *never_first]
         # The splitter sees no special token, so one at the start must not let a `{` through.
-        blank = _one_of(r"/\s+/", *_added_tokens(codec, but, special=True))
-        first = _one_of("FIRST_TEXT", *_added_tokens(codec, but, special=False))
+        blank = _one_of(r"/\s+/", *lark_added_tokens(codec, but, special=True))
+        first = _one_of("FIRST_TEXT", *lark_added_tokens(codec, but, special=False))
         return {
             "calls": (f"{tag}? " if tag.startswith("<") else "")
             + ('call ("; " call)*' if self.parallel else "call"),
             "text_or_calls": f"calls | {blank}* ({first} more*)?",
-            "more": _one_of("/(?s:.+)/", *_added_tokens(codec, but=())),
+            "more": _one_of("/(?s:.+)/", *lark_added_tokens(codec, but=())),
             "FIRST_TEXT": r"/\s*[^\s{](?s:.*)/ & ~/\s*<\|python_tag\|>(?s:.*)/",
         }
 
@@ -148,27 +149,6 @@ def _lists_every_argument(schema: Json) -> bool:
     if not isinstance(listed, dict) or not isinstance(required, list):
         return False
     return schema.keys().isdisjoint(COMBINERS) and all(str(name) in listed for name in required)
-
-
-def _tag(tag: str, codec: TextCodec) -> str:
-    """In a grammar, text never matches an added token."""
-    tokens = codec.encode(tag, False)
-    return f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag)
-
-
-def _added_tokens(codec: TextCodec, but: Collection[str], special: bool | None = None) -> list[str]:
-    """As a grammar's alternatives, of which there is one or none. TEXT matches no such token."""
-    ranges: list[list[int]] = []
-    for key, token in codec.info()["added_tokens_decoder"].items():
-        content = token["content"]
-        is_text = not (token["special"] or (content.startswith("<") and content.endswith(">")))
-        if is_text or content in but or special not in (None, token["special"]):
-            continue
-        if ranges and ranges[-1][1] == int(key) - 1:
-            ranges[-1][1] += 1
-        else:
-            ranges.append([int(key)] * 2)
-    return [f"<[{','.join(f'{first}-{last}' for first, last in ranges)}]>"] if ranges else []
 
 
 def _one_of(*alternatives: str) -> str:

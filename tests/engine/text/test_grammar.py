@@ -143,9 +143,9 @@ def test_logprobs_are_the_models_own(engine, target):
 
 @pytest.mark.parametrize("added", [[], ["<think>", "</think>"]])
 def test_the_form_starts_after_the_thought(tmp_path, added):
-    folder = save_model(tmp_path, vocab_size=VOCAB + 2)
+    folder = save_model(tmp_path, vocab_size=VOCAB + 3)
     backend = Tokenizer.from_file(f"{folder}/tokenizer.json")
-    backend.add_tokens(added)
+    backend.add_tokens([*added, "<tool_call>"])
     backend.save(f"{folder}/tokenizer.json")
     engine = make_engine(folder)
 
@@ -159,6 +159,11 @@ def test_the_form_starts_after_the_thought(tmp_path, added):
     assert fits("optional", "<think>\nno</think>\n\nyes") and fits("optional", "yes")
     assert not any(fits("open", text) for text in ("yes", "</think>no", "</think>x</think>yes"))
     assert not fits("optional", "no</think>yes")
+    # Added tokens may stand in a thought, as they may without a form. An end token may not.
+    assert fits("open", "<tool_call>a<turn><tool_call> b</think>yes")
+    assert fits("optional", "<think>a<tool_call></think>yes")
+    assert not any(fits("open", text) for text in ("a</s></think>yes", "</think><tool_call>yes"))
+    assert not fits("open", "a</think>b<tool_call></think>yes")
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB + 37, VOCAB - 3])

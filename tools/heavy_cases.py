@@ -13,11 +13,6 @@ from minispec.server.http.limits import (
     MAX_BODY_BYTES,
     MAX_COMMAS,
     MAX_DETOKENIZED,
-    MAX_TEXT_BYTES,
-    MAX_TOTAL_LOGPROBS,
-    USUAL_CONTEXT,
-)
-from minispec.server.routes.schemas import (
     MAX_FIELD_BYTES,
     MAX_LISTED_TOKENS,
     MAX_LOGPROBS,
@@ -25,7 +20,10 @@ from minispec.server.routes.schemas import (
     MAX_PROMPTS,
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
+    MAX_TEXT_BYTES,
     MAX_TOOLS,
+    MAX_TOTAL_LOGPROBS,
+    USUAL_CONTEXT,
 )
 
 VOCAB = 4200  # room for the most entries of `logit_bias`

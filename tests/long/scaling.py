@@ -9,8 +9,7 @@ import time
 
 import torch
 
-from minispec.server.routes.choices import CompletionRenderer
-from minispec.server.routes.schemas import CompletionBody
+from minispec.server.routes.completions import CompletionBody, CompletionRenderer
 from tests.support.engines import greedy, random_prompts
 from tests.support.models import VOCAB, save_model
 from tests.support.world import World

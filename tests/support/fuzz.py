@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from openai.types import ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from minispec.server.routes import schemas
+from minispec.server.routes.chat import ChatBody
+from minispec.server.routes.completions import CompletionBody
+from minispec.server.routes.tokenize import DetokenizeBody, TokenizeBody
 
 one = st.sampled_from
 EXTREMES = [-(2**63) - 1, -1, 0, 2**31, 2**64, 10**400, -0.0, 1e-320, 1e308, float("nan")]
@@ -138,10 +140,10 @@ TOKENIZE = MODEL | CONVERSATION | {"prompt": TEXT, "add_special_tokens": FLAG}
 DETOKENIZE = MODEL | {"tokens": TOKENS}
 
 FIELDS = {
-    schemas.CompletionBody: COMPLETION,
-    schemas.ChatBody: CHAT,
-    schemas.TokenizeBody: TOKENIZE,
-    schemas.DetokenizeBody: DETOKENIZE,
+    CompletionBody: COMPLETION,
+    ChatBody: CHAT,
+    TokenizeBody: TOKENIZE,
+    DetokenizeBody: DETOKENIZE,
 }
 SHORT = {"max_tokens": st.integers(1, 12), "stream": FLAG}
 TOOLS = st.lists(TOOL, min_size=1, max_size=2)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API. It is handed a `Backend`, and knows no engine."""
+"""Connections and limits, for any route. It is handed a `Backend`, and knows no engine."""

@@ -1,8 +1,9 @@
-"""Turns an order into a job, and claims what each step costs before taking it. Runs in a thread."""
+"""Turns a request into a job, and claims what each step costs before taking it. In a thread."""
 
 import hashlib
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from minispec.api.grammar_effort import UNLIMITED, Effort, Terms
 from minispec.api.params import SamplingParams
 from minispec.server.http import costs, limits
 from minispec.server.http.backend import Backend, CheckedPrompt, HttpJob
+from minispec.server.http.body import Json
 from minispec.server.http.budget import Claim
-from minispec.server.routes.intake import Order
-from minispec.server.routes.render import Renderer
+from minispec.server.http.failures import naming_fields
+from minispec.server.http.responses import AnswerWriter
 
 TOKENS_AHEAD = 256  # of each sequence; a GPU makes fewer between two calls of `claim_output`
 
@@ -24,9 +26,25 @@ class Client(NamedTuple):
 
 
 @dataclass(frozen=True)
+class GenerationRequest:
+    """What a route asks of the engine. `Backend.check` has yet to tokenize its prompts."""
+
+    prompts: Sequence[Json]
+    params: SamplingParams
+    writer: AnswerWriter
+    stream: bool
+    prompt_field: str  # of the body, from which the prompts come
+    form_field: str  # and `params.structured_outputs`
+
+    def naming_fields(self) -> AbstractContextManager[None]:
+        """For the backend's checks."""
+        return naming_fields(self.prompt_field, self.form_field)
+
+
+@dataclass(frozen=True)
 class Admitted:
     job: HttpJob
-    renderer: Renderer
+    writer: AnswerWriter
     claim: Claim
     fixed_bytes: int
     params: SamplingParams
@@ -40,35 +58,39 @@ class Admitted:
         self.claim.resize(self.fixed_bytes + costs.output(tokens, self.params), under_way)
 
 
-def check_params(order: Order, backend: Backend, terms: Terms = UNLIMITED) -> Any:
+def check_params(request: GenerationRequest, backend: Backend, terms: Terms = UNLIMITED) -> Any:
     """Once for all prompts."""
-    with order.naming_fields():
-        return backend.check_params(order.params, terms)
+    with request.naming_fields():
+        return backend.check_params(request.params, terms)
 
 
-def check_grammar(order: Order, tenant: str, effort: Effort, backend: Backend, claim: Claim) -> Any:
-    """`check_params` for an order with a grammar. Raises MoreEffortError."""
+def check_grammar(
+    request: GenerationRequest, tenant: str, effort: Effort, backend: Backend, claim: Claim
+) -> Any:
+    """`check_params` for a request with a grammar. Raises MoreEffortError."""
     held, started_s = claim.bytes, time.thread_time()
-    salt = _salt_within(tenant, order.prompts[0].get("cache_salt") or "")
-    share = claim.room // (len(Effort) + 1)  # in a small budget too, each lane has room
+    salt = _salt_within(tenant, request.prompts[0].get("cache_salt") or "")
+    share = claim.room // (len(Effort) + 1)  # in a small budget too, each pool has room
     claim.resize(held + min(costs.compiling(effort), share))
     try:
-        shared = check_params(order, backend, Terms(salt, effort))
+        shared = check_params(request, backend, Terms(salt, effort))
     finally:
         claim.resize(held)
     claim.resize(held + costs.grammar(time.thread_time() - started_s), under_way=True)
     return shared
 
 
-def admit(order: Order, shared: Any, tenant: str, backend: Backend, claim: Claim) -> Admitted:
+def admit(
+    request: GenerationRequest, shared: Any, tenant: str, backend: Backend, claim: Claim
+) -> Admitted:
     """`shared` is what `check_params` returned."""
-    params, held = order.params, claim.bytes
+    params, held = request.params, claim.bytes
     prompts = []
-    for prompt in order.prompts:
-        with order.naming_fields():
+    for prompt in request.prompts:
+        with request.naming_fields():
             text_bytes = limits.check_text(prompt.get("prompt", ""), backend.max_model_len)
         claim.resize(held + costs.TOKENIZING_BYTE * text_bytes)
-        with order.naming_fields():
+        with request.naming_fields():
             checked = backend.check(prompt, shared)
         if tenant:  # a lone tenant needs no salt, and so can use drafters that know none
             checked = replace(checked, cache_salt=_salt_within(tenant, checked.cache_salt))
@@ -77,8 +99,8 @@ def admit(order: Order, shared: Any, tenant: str, backend: Backend, claim: Claim
     new = _count_new_tokens(prompts, params)
     if params.ignore_eos:
         claim.check(held + costs.output(new, params))
-    job = HttpJob(prompts, params.n * len(prompts), order.stream)
-    admitted = Admitted(job, order.renderer, claim, held, params, new)
+    job = HttpJob(prompts, params.n * len(prompts), request.stream)
+    admitted = Admitted(job, request.writer, claim, held, params, new)
     admitted.claim_output(under_way=False)
     return admitted
 

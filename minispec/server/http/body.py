@@ -4,11 +4,12 @@ import re
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from minispec.api.errors import RequestError
 from minispec.server.http.failures import FieldError
+from minispec.server.http.limits import MAX_FIELD_BYTES
 
 MAX_VALUES = 2**18  # strings, keys, arrays and objects; a number takes little room
 MAX_NESTING = 32
@@ -21,8 +22,29 @@ LONE_SURROGATE = re.compile(
     rb"\\ud[89ab]..(?!\\ud[c-f])|\\ud[c-f](?<!\\ud[89ab]..\\ud.)..", re.IGNORECASE
 )
 
+Json = dict[str, Any]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # else pydantic builds an error for each item
+
+
+def at_most(entries: int) -> BeforeValidator:
+    """Pydantic's own `max_length` for a dict counts only after it has checked every entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict | list) and len(value) > entries:
+            raise ValueError(f"at most {entries} entries are allowed, not {len(value)}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _check_bytes(value: Any) -> Any:
+    if (size := len(msgspec.json.encode(value))) > MAX_FIELD_BYTES:
+        raise ValueError(f"at most {MAX_FIELD_BYTES} bytes of JSON are allowed, not {size}")
+    return value
+
+
+SMALL = BeforeValidator(_check_bytes)
 
 
 class Body(BaseModel):

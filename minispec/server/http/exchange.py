@@ -12,14 +12,21 @@ from starlette.types import Receive, Scope, Send
 from minispec.api.errors import MinispecError
 from minispec.api.grammar_effort import Effort, MoreEffortError
 from minispec.server.http import costs, limits
-from minispec.server.http.admission import Admitted, Client, admit, check_grammar, check_params
+from minispec.server.http.admission import (
+    Admitted,
+    Client,
+    GenerationRequest,
+    admit,
+    check_grammar,
+    check_params,
+)
 from minispec.server.http.backend import Backend
 from minispec.server.http.budget import Budget, Claim
-from minispec.server.http.lanes import SLICE_BYTES, Lane, Lanes, lane_of
+from minispec.server.http.pools import SLICE_BYTES, Pool, ThreadPools, pool_for
 from minispec.server.http.responses import send_pieces, send_stream, send_whole
-from minispec.server.routes.intake import Order
 
-Handler = Callable[[bytes, Claim], Order | bytes]  # from a body, to an order or the answer's JSON
+# From a body to work for the engine, or to the answer's JSON. It runs in a thread.
+Handler = Callable[[bytes, Claim], GenerationRequest | bytes]
 
 ACCOUNT_S = 1.0
 
@@ -28,24 +35,24 @@ class Exchange(Response):
     """A response that reads its request too, so that one claim covers both."""
 
     def __init__(
-        self, handle: Handler, client: Client, backend: Backend, budget: Budget, lanes: Lanes
+        self, handle: Handler, client: Client, backend: Backend, budget: Budget, pools: ThreadPools
     ) -> None:
         super().__init__()
         self._handle = handle
         self._client = client
         self._backend = backend
-        self._lanes = lanes
+        self._pools = pools
         self._claim = Claim(budget)
         self._chunks: list[bytes] = []  # of the body, until a thread takes them
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             size = await self._read(Request(scope, receive))
-            await _first_to_end(self._answer(lane_of(size), send), _disconnect(receive))
+            await _first_to_end(self._answer(pool_for(size), send), _disconnect(receive))
         finally:
             self._chunks.clear()
             self._claim.close()
-            self._lanes.give_back(self._claim)
+            self._pools.give_back(self._claim)
 
     async def _read(self, request: Request) -> int:
         """Memory is claimed as the body arrives: a length alone costs its sender nothing."""
@@ -63,20 +70,20 @@ class Exchange(Response):
             raise HTTPException(408, message, {"Connection": "close"}) from None
         return size
 
-    async def _answer(self, lane: Lane, send: Send) -> None:
-        run, client, claim = self._lanes.run, self._client, self._claim
-        prepared = await run(lane, client, claim, self._prepare)
-        if isinstance(prepared, Order):
-            order, shared = prepared, await self._compile(prepared)
-            prepared = await run(lane, client, claim, lambda: self._admit(order, shared))
+    async def _answer(self, pool: Pool, send: Send) -> None:
+        run, client, claim = self._pools.run, self._client, self._claim
+        prepared = await run(pool, client, claim, self._prepare)
+        if isinstance(prepared, GenerationRequest):
+            request, shared = prepared, await self._compile(prepared)
+            prepared = await run(pool, client, claim, lambda: self._admit(request, shared))
         if isinstance(prepared, Admitted):
             await self._generate(prepared, send)
         else:
             starts = range(0, len(prepared), SLICE_BYTES)
-            await send_pieces((prepared[at : at + SLICE_BYTES] for at in starts), self._lanes, send)
+            await send_pieces((prepared[at : at + SLICE_BYTES] for at in starts), self._pools, send)
 
-    def _prepare(self) -> Admitted | Order | bytes:
-        """An order with a grammar comes back as it is: a small one can take long to compile."""
+    def _prepare(self) -> Admitted | GenerationRequest | bytes:
+        """A request with a grammar comes back as it is: a small one can take long to compile."""
         body, self._chunks = b"".join(self._chunks), []
         self._claim.resize(costs.parsed(body))
         result = self._handle(body, self._claim)
@@ -88,20 +95,20 @@ class Exchange(Response):
             return result
         return self._admit(result, check_params(result, self._backend))
 
-    async def _compile(self, order: Order) -> Any:
-        """A grammar moves on to a slower lane only when it has proved to need one."""
+    async def _compile(self, request: GenerationRequest) -> Any:
+        """A grammar moves on to a slower pool only when it has proved to need one."""
         effort, client, claim = Effort.KNOWN, self._client, self._claim
         while True:
             check = functools.partial(
-                check_grammar, order, client.tenant, effort, self._backend, claim
+                check_grammar, request, client.tenant, effort, self._backend, claim
             )
             try:
-                return await self._lanes.run(effort, client, claim, check)
+                return await self._pools.run(effort, client, claim, check)
             except MoreEffortError as error:
                 effort = error.effort
 
-    def _admit(self, order: Order, shared: Any) -> Admitted:
-        return admit(order, shared, self._client.tenant, self._backend, self._claim)
+    def _admit(self, request: GenerationRequest, shared: Any) -> Admitted:
+        return admit(request, shared, self._client.tenant, self._backend, self._claim)
 
     async def _generate(self, admitted: Admitted, send: Send) -> None:
         job = admitted.job
@@ -111,7 +118,7 @@ class Exchange(Response):
         accounting = asyncio.create_task(self._account(admitted))
         try:
             self._backend.open(job)
-            await send_results(job, admitted.renderer, self._lanes, send)
+            await send_results(job, admitted.writer, self._pools, send)
         finally:
             accounting.cancel()
             self._backend.release(job)

@@ -11,6 +11,16 @@ MAX_COMMAS = 2**21  # so many numbers, which are decoded in one call that holds 
 MAX_TOTAL_TOKENS = 2**25  # that the sequences of one request can reach together
 MAX_TOTAL_LOGPROBS = 2**22
 
+MAX_N = 128
+MAX_PROMPTS = 2048
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_LISTED_TOKENS = 4096  # in stop_token_ids or logit_bias
+MAX_LOGPROBS = 100
+MAX_TOOLS = 1024
+MAX_TEMPLATE_KWARGS = 256
+MAX_FIELD_BYTES = 2**20  # of a field that holds JSON of the client's own shape
+
 # These three grow in proportion for a model whose context is longer than `USUAL_CONTEXT`.
 USUAL_CONTEXT = 2**17
 MAX_REQUEST_BYTES = 450 * 10**6  # of memory

@@ -1,1 +1,1 @@
-"""The wire formats: what each request means, and how its answer is written."""
+"""One file for each wire format: its fields, what they mean, and how its answer is written."""

@@ -7,11 +7,11 @@ import pytest
 
 from minispec.api.errors import RequestError
 from minispec.config import ServerConfig
-from minispec.server.http import body
+from minispec.server.http import body, limits
 from minispec.server.http.failures import FieldError
-from minispec.server.routes import schemas
-from minispec.server.routes.schemas import ChatBody, CompletionBody, DetokenizeBody
-from minispec.server.routes.tools import tool_use
+from minispec.server.routes.chat import ChatBody, tool_use
+from minispec.server.routes.completions import CompletionBody
+from minispec.server.routes.tokenize import DetokenizeBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 MANY = 20_000
@@ -75,7 +75,7 @@ def test_a_body_of_too_many_values_is_refused_before_it_is_decoded(item, monkeyp
         ({"chat_template_kwargs": dict.fromkeys(range(257), 1)}, "at most 256 entries"),
         ({"chat_template_kwargs": {"a": [1] * 2**19}}, "bytes of JSON"),
         ({"chat_template_kwargs": nested(32)}, "more than 32 levels"),
-        ({"tools": tools(schemas.MAX_TOOLS + 1)}, "at most 1024 entries"),
+        ({"tools": tools(limits.MAX_TOOLS + 1)}, "at most 1024 entries"),
         ({"tools": tools(description="x" * 2**20)}, "bytes of JSON"),
         ({"tools": tools(parameters=nested(61))}, "more than 64 levels"),
         ({"structured_outputs": {"regex": "x" * 2**20}}, "bytes of JSON"),

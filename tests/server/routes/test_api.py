@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from minispec.server.http import limits
-from minispec.server.routes import schemas
 from tests.support.engines import random_prompts
 from tests.support.models import BOS, VOCAB, reference_greedy, reference_logits, save_model
 from tests.support.servers import ALWAYS_DRAFT, Server, eventually
@@ -154,10 +153,10 @@ def test_tokenizer_routes(server, tokenizer):
         {"top_p": -0.1},
         {"temperature": "hot"},
         {"max_tokens": -1},
-        {"n": schemas.MAX_N + 1},
+        {"n": limits.MAX_N + 1},
         {"n": 17},
-        {"logprobs": schemas.MAX_LOGPROBS + 1},
-        {"stop": ["x"] * (schemas.MAX_STOP_STRINGS + 1)},
+        {"logprobs": limits.MAX_LOGPROBS + 1},
+        {"stop": ["x"] * (limits.MAX_STOP_STRINGS + 1)},
         {"stop": 5},
         {"logprobs": 100, "n": 8, "max_tokens": LONG},
         {"logit_bias": {"word": 1}},

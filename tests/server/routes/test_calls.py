@@ -14,10 +14,9 @@ from minispec.api.errors import RequestError
 from minispec.config import ServerConfig
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.server.routes.calls import BareJson, Hermes
-from minispec.server.routes.reasoning import ReasoningSplitter
-from minispec.server.routes.schemas import ChatBody
-from minispec.server.routes.tools import tool_use
+from minispec.server.routes.chat import ChatBody, tool_use
+from minispec.server.routes.parsers.calls import BareJson, Hermes
+from minispec.server.routes.parsers.reasoning import ReasoningSplitter
 from tests.support.scripted import save_scripted
 
 F = '{"name": "f", "arguments": {"a": 1}}'

@@ -1,6 +1,6 @@
 import pytest
 
-from minispec.server.routes.reasoning import ReasoningSplitter, thought_state
+from minispec.server.routes.parsers.reasoning import ReasoningSplitter, thought_state
 
 
 @pytest.mark.parametrize(

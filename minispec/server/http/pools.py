@@ -1,4 +1,4 @@
-"""Where the work on a request runs, so that a large one keeps nobody else waiting.
+"""Thread pools for the work on requests, so that a large one keeps nobody else waiting.
 
 The engine gives the GIL up at each of a pass's hundreds of operators. A busy Python thread then
 keeps it for a whole switch interval each time, which would stretch one pass to seconds.
@@ -18,9 +18,9 @@ from minispec.api.grammar_effort import Effort
 from minispec.server.http.budget import Claim
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "huge"] | Effort
+Pool = Literal["small", "large", "huge"] | Effort
 
-THREADS: dict[Lane, int] = {"small": 2, "large": 2, "huge": 1}
+THREADS: dict[Pool, int] = {"small": 2, "large": 2, "huge": 1}
 THREADS.update(dict.fromkeys(Effort, 1))  # for grammars
 SMALL_BODY_BYTES = 2**15
 LARGE_BODY_BYTES = 2**20
@@ -32,35 +32,35 @@ TRIM_BYTES = 2**25
 TRIM_AFTER_S = 0.3
 
 
-class Lanes:
-    """Belongs to the event loop. Each lane has its own queue, so none waits for another."""
+class ThreadPools:
+    """Belongs to the event loop. Each pool has its own queue, so none waits for another."""
 
     def __init__(self) -> None:
-        self._pools = {
-            lane: ThreadPoolExecutor(count, f"minispec-{lane}") for lane, count in THREADS.items()
+        self._executors = {
+            pool: ThreadPoolExecutor(count, f"minispec-{pool}") for pool, count in THREADS.items()
         }
-        self._places = weakref.WeakValueDictionary[tuple[Lane, Hashable], asyncio.Semaphore]()
+        self._places = weakref.WeakValueDictionary[tuple[Pool, Hashable], asyncio.Semaphore]()
         self._slow_tasks = 0
         self._usual_switch_s = sys.getswitchinterval()
         self._turn = asyncio.Lock()
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
         self._trim_is_due = False
 
-    async def run(self, lane: Lane, client: Hashable, claim: Claim, work: Callable[[], T]) -> T:
+    async def run(self, pool: Pool, client: Hashable, claim: Claim, work: Callable[[], T]) -> T:
         """If this is cancelled, waiting work never starts; running work ends at its next claim.
 
-        A client has one place for each thread in a slow lane's queue, so clients take turns.
+        A client has one place for each thread in a slow pool's queue, so clients take turns.
         """
-        if lane == "small":
-            return await self._submit(lane, claim, work)
-        async with self._places.setdefault((lane, client), asyncio.Semaphore(THREADS[lane])):
-            return await self._submit(lane, claim, work)
+        if pool == "small":
+            return await self._submit(pool, claim, work)
+        async with self._places.setdefault((pool, client), asyncio.Semaphore(THREADS[pool])):
+            return await self._submit(pool, claim, work)
 
-    async def _submit(self, lane: Lane, claim: Claim, work: Callable[[], T]) -> T:
+    async def _submit(self, pool: Pool, claim: Claim, work: Callable[[], T]) -> T:
         claim.hold()
-        future = self._pools[lane].submit(_run, work, LONGEST_REST_S * (lane == "huge"))
+        future = self._executors[pool].submit(_run, work, LONGEST_REST_S * (pool == "huge"))
         future.add_done_callback(lambda _: claim.let_go())
-        if lane != "small":
+        if pool != "small":
             loop = asyncio.get_running_loop()
             self._count_slow_task(1)
             future.add_done_callback(lambda _: _call_soon(loop, self._count_slow_task, -1))
@@ -82,14 +82,14 @@ class Lanes:
 
     def _start_trim(self, trim: Callable[[int], int]) -> None:
         self._trim_is_due = False
-        self._pools["large"].submit(trim, 0)
+        self._executors["large"].submit(trim, 0)
 
     def _count_slow_task(self, change: int) -> None:
         self._slow_tasks += change
         sys.setswitchinterval(SWITCH_S if self._slow_tasks else self._usual_switch_s)
 
 
-def lane_of(body_bytes: int) -> Lane:
+def pool_for(body_bytes: int) -> Pool:
     if body_bytes <= SMALL_BODY_BYTES:
         return "small"
     return "large" if body_bytes <= LARGE_BODY_BYTES else "huge"

@@ -1,4 +1,4 @@
-"""Writes results in OpenAI's formats. A whole response is a stream's chunks, taken all at once.
+"""Writes an answer with `choices`. A whole response is a stream's chunks, taken all at once.
 
 Both come as pieces of bytes, each of which takes a few milliseconds at most to make. If the
 engine has failed a choice, asking for the first piece raises its error.
@@ -9,19 +9,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from minispec.api.errors import RequestError
+from minispec.api.errors import MinispecError, RequestError
 from minispec.api.outputs import CompletionOutput, GenerationError, RequestOutput
 from minispec.server.http import pieces
 from minispec.server.http.backend import TextCodec
-from minispec.server.routes import scores
-from minispec.server.routes.schemas import Generation
-from minispec.server.routes.scores import Spellings
-
-Json = dict[str, Any]
+from minispec.server.http.body import Json
+from minispec.server.http.failures import body_of
+from minispec.server.routes.common import logprobs
+from minispec.server.routes.common.sampling import SamplingBody
 
 
 @dataclass
@@ -47,12 +45,18 @@ class Cursor:
 
 
 class Renderer(ABC):
-    """The frame around the choices. A subclass writes what is particular to its route."""
+    """An `AnswerWriter` for the frame around the choices. A subclass writes their contents."""
 
     def __init__(
-        self, body: Generation, id_prefix: str, kind: str, model: str, codec: TextCodec
+        self,
+        body: SamplingBody,
+        id_prefix: str,
+        kind: str,
+        model: str,
+        codec: TextCodec,
+        shows_cached_tokens: bool,
     ) -> None:
-        self.shows_cached_tokens = True
+        self._shows_cached_tokens = shows_cached_tokens
         self._request = body
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
@@ -60,7 +64,7 @@ class Renderer(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._spellings = Spellings(codec)
+        self._spellings = logprobs.Spellings(codec)
         self._results: Sequence[RequestOutput] = ()
         self._cursors: list[Cursor] = []
         self._choices_done = 0
@@ -71,7 +75,6 @@ class Renderer(ABC):
         return 0 < len(self._cursors) == self._choices_done
 
     def whole_pieces(self, results: Sequence[RequestOutput]) -> Iterator[bytes]:
-        """The body of a response to finished results."""
         self._follow(results)
         usage = self._usage(sum(len(cursor.output.token_ids) for cursor in self._cursors))
         totals = {"usage": usage, "speculation": self._speculation()}
@@ -80,7 +83,6 @@ class Renderer(ABC):
         )
 
     def stream_pieces(self, results: Sequence[RequestOutput]) -> Iterator[bytes]:
-        """The server-sent events for what is new since the last call."""
         self._follow(results)
         options = self._request.stream_options
         for cursor in self._cursors:
@@ -101,6 +103,10 @@ class Renderer(ABC):
             if self.done and options.include_usage:
                 usage = self._usage(self._completion_tokens)
                 yield from _event({**chunk, "choices": [], "usage": usage})
+
+    def end_stream(self, error: MinispecError | None) -> bytes:
+        failure = b"".join(_event(body_of(error))) if error else b""
+        return failure + b"data: [DONE]\n\n"
 
     def _follow(self, results: Sequence[RequestOutput]) -> None:
         if not self._cursors:
@@ -152,11 +158,11 @@ class Renderer(ABC):
         if self._request.return_token_ids:
             fields["prompt_token_ids"] = result.prompt_token_ids
         if (top := self._request.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = scores.for_prompt(result.prompt_logprobs or (), top)
+            fields["prompt_logprobs"] = logprobs.array(result.prompt_logprobs or (), top)
         return fields
 
     def _usage(self, completion_tokens: int) -> Json:
-        details = {"cached_tokens": self._cached_tokens} if self.shows_cached_tokens else None
+        details = {"cached_tokens": self._cached_tokens} if self._shows_cached_tokens else None
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion_tokens,

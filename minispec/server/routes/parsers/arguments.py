@@ -11,8 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from minispec.api.params import JSON_ON_ONE_LINE
-
-Json = dict[str, Any]
+from minispec.server.http.body import Json
 
 MAX_READ_CHARACTERS = 2**23  # references can multiply a schema without end
 TRACKED_KEYS = 64  # the bits of a rule's parameter; further keys may be missing or repeated

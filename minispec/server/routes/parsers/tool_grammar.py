@@ -1,23 +1,31 @@
-"""What a chat's tools ask of the model: which calls may come, and the grammar that enforces it."""
+"""What tools ask of the model: which calls may come, and the grammar that enforces it."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field
 
 from minispec.api.params import THOUGHT_TAGS
-from minispec.config import ServerConfig
 from minispec.engine.text.grammar_source import lark_added_tokens, lark_tag
 from minispec.server.http.backend import TextCodec
+from minispec.server.http.body import Body, Json
 from minispec.server.http.failures import FieldError
-from minispec.server.routes import calls
-from minispec.server.routes.arguments import AnyOrder, json_rule
-from minispec.server.routes.schemas import ChatBody, Function
-
-Json = dict[str, Any]
+from minispec.server.routes.parsers import calls
+from minispec.server.routes.parsers.arguments import AnyOrder, json_rule
 
 NO_PARAMETERS: Json = {"properties": {}}
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+
+FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Function(Body):
+    name: FunctionName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,34 +122,6 @@ class ToolUse:
             return json_rule(schema) if function.strict else any_order.add(schema)
         except ValueError as error:
             raise FieldError("tools", f"the schema of {function.name!r}: {error}") from None
-
-
-def tool_use(body: ChatBody, config: ServerConfig) -> ToolUse | None:
-    """None if the answer can hold no call."""
-    choice = body.tool_choice
-    functions = {tool.function.name: tool.function for tool in body.tools}
-    if len(functions) < len(body.tools):
-        raise FieldError("tools", "two tools have the same name")
-    required = choice.mode == "required"
-    if not functions and (required or choice.tools):
-        raise FieldError("tool_choice", "the request has no tools to choose from")
-    if not functions or choice.mode == "none":
-        return None
-    if not required and not (config.enable_auto_tool_choice and config.tool_call_parser):
-        raise FieldError(
-            "tool_choice",
-            'for "auto", the default with tools, start the server with --enable-auto-tool-choice '
-            'and --tool-call-parser; "required" and a named tool work without',
-        )
-    if body.structured_outputs is not None:
-        raise FieldError("structured_outputs", "beside tools, only response_format is supported")
-    names = dict.fromkeys(tool.function.name for tool in choice.tools or body.tools)
-    if unknown := names.keys() - functions.keys():
-        raise FieldError("tool_choice", f"{min(unknown)!r} is not among the tools")
-    parallel = body.parallel_tool_calls and not choice.single
-    tagged = config.tool_call_parser == "hermes"
-    allowed = [functions[name] for name in names]
-    return ToolUse(allowed, len(allowed) < len(functions), required, parallel, tagged)
 
 
 def _lists_every_argument(schema: Json) -> bool:

@@ -22,9 +22,9 @@ from minispec.engine.text import logprobs
 from minispec.engine.text.grammar_trial import TooSlowError, TrialProcess
 from minispec.engine.text.prompts import Checked
 from minispec.server import lifecycle, worker
-from minispec.server.http import connections, costs, exchange, lanes, limits
+from minispec.server.http import connections, costs, exchange, limits, pools
 from minispec.server.routes.app import create_app
-from minispec.server.routes.schemas import Generation
+from minispec.server.routes.common.sampling import SamplingBody
 from tests.support.models import save_model
 from tests.support.servers import PATIENCE_S, Client, eventually
 
@@ -35,7 +35,7 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True}
 MEMORY, SEQUENCES = "minispec:request_memory_bytes", "minispec:open_sequences"
 
 
-class Door(Client):
+class LocalServer(Client):
     """It is loading until `serve`. Away from the main thread, a server leaves signals alone."""
 
     def __init__(self, engine, **settings):
@@ -107,22 +107,22 @@ def engine(tmp_path_factory):
 
 @pytest.fixture
 def make(engine, monkeypatch):
-    doors = []
+    servers = []
     monkeypatch.setattr(lifecycle, "exit_now", lambda: pytest.fail("the engine is stuck"))
     monkeypatch.setattr(connections, "CHECK_S", 0.02)
-    yield lambda **settings: doors.append(Door(engine, **settings)) or doors[-1]
-    for door in doors:
-        if not door.serving.done():
-            door.wait_until_empty()
-        door.port.signals.first.set()
-        door.serving.result()
-        door.http.close()
-        door.threads.shutdown()
+    yield lambda **settings: servers.append(LocalServer(engine, **settings)) or servers[-1]
+    for server in servers:
+        if not server.serving.done():
+            server.wait_until_empty()
+        server.port.signals.first.set()
+        server.serving.result()
+        server.http.close()
+        server.threads.shutdown()
     gc.unfreeze()
 
 
 @pytest.fixture
-def door(make):
+def server(make):
     return make().serve()
 
 
@@ -152,7 +152,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Name it before `door`, whose first connection reads it."""
+    """Name it before `server`, whose first connection reads it."""
     clock = Clock()
     monkeypatch.setattr(connections, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
     timed = SimpleNamespace(**vars(asyncio) | {"timeout": clock.timeout})
@@ -160,71 +160,71 @@ def clock(monkeypatch):
     return clock
 
 
-def connection_of(door, client):
+def connection_of(server, client):
     """The server's side of a client's socket, while it is open."""
-    everyone = list(door.port._server.server_state.connections)
+    everyone = list(server.port._server.server_state.connections)
     return next((each for each in everyone if each.client == client.getsockname()), None)
 
 
-def give_up_unread(door, clock, client):
+def give_up_unread(server, clock, client):
     """Once the buffers are full, the time that a client has for reading passes."""
-    served = connection_of(door, client)
+    served = connection_of(server, client)
     eventually(lambda: clock.advance(limits.STALL_S + 1) or served.transport.is_closing())
-    door.http.close()  # its connections have been idle for as long
-    Client.__init__(door)
-    door.wait_until_empty()
+    server.http.close()  # its connections have been idle for as long
+    Client.__init__(server)
+    server.wait_until_empty()
 
 
 def test_health_tells_each_state_and_a_drain_finishes_what_is_open(make):
-    door = make()
+    server = make()
 
     def state():
-        probe, request = door.get("/health"), door.post(prompt="Hi", max_tokens=1)
-        assert door.http.head(f"{door.url}/health").status_code == probe.status_code
+        probe, request = server.get("/health"), server.post(prompt="Hi", max_tokens=1)
+        assert server.http.head(f"{server.url}/health").status_code == probe.status_code
         assert request.status_code == probe.status_code
         return probe.status_code, probe.json()["status"]
 
     assert state() == (503, "loading")
-    door.serve()
+    server.serve()
     assert state() == (200, "ok")
     payload = b'{"prompt": "Hi", "max_tokens": 3}'
-    door.wait_until_empty()
-    connection = door.connect(head(len(payload)) + payload[:1])
-    eventually(lambda: door.metric(MEMORY))
-    door.port.signals.first.set()
-    eventually(lambda: not door.get("/health").is_success)
-    assert state() == (503, "draining") and door.get("/metrics").is_success
+    server.wait_until_empty()
+    connection = server.connect(head(len(payload)) + payload[:1])
+    eventually(lambda: server.metric(MEMORY))
+    server.port.signals.first.set()
+    eventually(lambda: not server.get("/health").is_success)
+    assert state() == (503, "draining") and server.get("/metrics").is_success
     connection.sendall(payload[1:])
     assert b'"completion_tokens":3' in read_to_end(connection)
-    door.serving.result(PATIENCE_S)
+    server.serving.result(PATIENCE_S)
 
 
 def test_a_request_that_outlasts_the_drain_is_told_why(make, engine):
-    door = make(drain_timeout_s=0).serve()
-    stream = door.stream(**ENDLESS)
+    server = make(drain_timeout_s=0).serve()
+    stream = server.stream(**ENDLESS)
     next(stream)
-    door.port.signals.first.set()
+    server.port.signals.first.set()
     assert list(stream)[-1]["error"]["message"] == "the server is shutting down"
-    door.serving.result(PATIENCE_S)
+    server.serving.result(PATIENCE_S)
     engine.abort("request-0")
 
 
 def test_a_page_can_pass_the_preflight_and_read_every_error(make):
-    door = make(allowed_origins=[PAGE + "/"], api_key=["old", "new"])
-    door.app.add_api_route("/broken", lambda: 1 / 0)
+    server = make(allowed_origins=[PAGE + "/"], api_key=["old", "new"])
+    server.app.add_api_route("/broken", lambda: 1 / 0)
 
     def call(path, key, origin=PAGE):
-        response = door.http.get(
-            door.url + path,
+        response = server.http.get(
+            server.url + path,
             headers={"Origin": origin, "Authorization": f"Bearer {key}", "Connection": "close"},
         )
         return response.status_code, response.headers.get("access-control-allow-origin")
 
     assert call("/v1/models", "new") == (503, PAGE)
-    door.serve()
+    server.serve()
     asked = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
     asked["Access-Control-Request-Headers"] = "authorization,content-type,x-stainless-os"
-    preflight = door.http.options(f"{door.url}/v1/chat/completions", headers=asked)
+    preflight = server.http.options(f"{server.url}/v1/chat/completions", headers=asked)
     assert preflight.is_success and preflight.headers["access-control-allow-origin"] == PAGE
     assert "authorization" in preflight.headers["access-control-allow-headers"]
     assert call("/v1/models", "old") == call("/v1/models", "new") == (200, PAGE)
@@ -234,8 +234,8 @@ def test_a_page_can_pass_the_preflight_and_read_every_error(make):
     assert call("/broken", "new") == (500, PAGE)
 
 
-def test_no_page_is_allowed_by_default(door):
-    response = door.http.get(f"{door.url}/v1/models", headers={"Origin": PAGE})
+def test_no_page_is_allowed_by_default(server):
+    response = server.http.get(f"{server.url}/v1/models", headers={"Origin": PAGE})
     assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
 
 
@@ -249,10 +249,10 @@ def test_no_page_is_allowed_by_default(door):
         ({}, 200),
     ],
 )
-def test_a_post_that_needs_no_preflight_runs_only_for_the_same_site(door, headers, status):
+def test_a_post_that_needs_no_preflight_runs_only_for_the_same_site(server, headers, status):
     headers = {"Content-Type": "text/plain", **headers}
     body = json.dumps({"prompt": "Hi", "max_tokens": 1})
-    response = door.http.post(f"{door.url}/v1/completions", content=body, headers=headers)
+    response = server.http.post(f"{server.url}/v1/completions", content=body, headers=headers)
     assert response.status_code == status
 
 
@@ -267,11 +267,11 @@ def test_a_post_that_needs_no_preflight_runs_only_for_the_same_site(door, header
     ],
     ids=["silence", "half the headers", "half a body", "half a refused body", "half of a second"],
 )
-def test_a_stalled_connection_is_closed(clock, door, sent, answer):
+def test_a_stalled_connection_is_closed(clock, server, sent, answer):
     # The client keeps no connection that the server could close just as it is used again.
-    door.http.get(f"{door.url}/health", headers={"Connection": "close"})
-    connection = door.connect(sent)
-    served = eventually(lambda: connection_of(door, connection))
+    server.http.get(f"{server.url}/health", headers={"Connection": "close"})
+    connection = server.connect(sent)
+    served = eventually(lambda: connection_of(server, connection))
     if answer.endswith(b"408"):
         eventually(lambda: clock.timeouts)
     elif answer:
@@ -280,67 +280,67 @@ def test_a_stalled_connection_is_closed(clock, door, sent, answer):
     assert read_to_end(connection)[:12] == answer
 
 
-def test_headers_that_trickle_in_gain_no_time_but_an_answer_may_take_long(clock, door):
-    stream = door.stream(**ENDLESS)
+def test_headers_that_trickle_in_gain_no_time_but_an_answer_may_take_long(clock, server):
+    stream = server.stream(**ENDLESS)
     next(stream)
-    with door.connect(b"GET /health HTTP/1.1\r\nX: ") as connection:
-        served = eventually(lambda: connection_of(door, connection))
+    with server.connect(b"GET /health HTTP/1.1\r\nX: ") as connection:
+        served = eventually(lambda: connection_of(server, connection))
         clock.advance(limits.IDLE_S - 1)
         connection.sendall(b"late")
         eventually(lambda: served.conn.trailing_data[0].endswith(b"late"))
         clock.advance(2)
         assert read_to_end(connection) == b""
-    assert door.metric(SEQUENCES) == 1 and "choices" in next(stream)
+    assert server.metric(SEQUENCES) == 1 and "choices" in next(stream)
     stream.close()
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_unread_answer_is_given_up(clock, door, stream):
-    door.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # its connections inherit this
-    with door.ask(prompt="x" * 1000, n=8, echo=True, logprobs=20, stream=stream) as unread:
+def test_an_unread_answer_is_given_up(clock, server, stream):
+    server.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # connections inherit this
+    with server.ask(prompt="x" * 1000, n=8, echo=True, logprobs=20, stream=stream) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"
-        give_up_unread(door, clock, unread)
+        give_up_unread(server, clock, unread)
         assert not read_to_end(unread).endswith(b"\r\n0\r\n\r\n")
 
 
-def test_at_the_most_connections_the_longest_idle_makes_room(door, monkeypatch):
-    stream = door.stream(**ENDLESS)
+def test_at_the_most_connections_the_longest_idle_makes_room(server, monkeypatch):
+    stream = server.stream(**ENDLESS)
     next(stream)
     with monkeypatch.context() as patch:
         patch.setattr(limits, "MAX_CONNECTIONS", 3)
-        first, second, third = door.connect(), door.connect(), door.connect()
+        first, second, third = server.connect(), server.connect(), server.connect()
         assert read_to_end(first) == b""
     for connection in (second, third):
         connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
         assert read_to_end(connection).startswith(b"HTTP/1.1 200")
-    assert door.metric(SEQUENCES) == 1
+    assert server.metric(SEQUENCES) == 1
     stream.close()
 
 
 def test_checks_count_in_the_queue_run_once_and_end_with_their_client(make, monkeypatch):
-    door = make(max_queued_requests=2048).serve()
-    shared, go_on = hold(monkeypatch, door.worker, "check_params")
+    server = make(max_queued_requests=2048).serve()
+    shared, go_on = hold(monkeypatch, server.worker, "check_params")
     go_on.set()
-    checked, go_on = hold(monkeypatch, door.worker, "check")
-    with door.ask(prompt=["Hi"] * 2048, logit_bias={"5": 1}):
+    checked, go_on = hold(monkeypatch, server.worker, "check")
+    with server.ask(prompt=["Hi"] * 2048, logit_bias={"5": 1}):
         eventually(lambda: checked)
-        refused = door.post(prompt="Hi")
+        refused = server.post(prompt="Hi")
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    eventually(lambda: door.metric(SEQUENCES) == 0)
-    assert door.metric(MEMORY) > 0  # its thread still holds its data
+    eventually(lambda: server.metric(SEQUENCES) == 0)
+    assert server.metric(MEMORY) > 0  # its thread still holds its data
     go_on.set()
-    door.wait_until_empty()
+    server.wait_until_empty()
     assert len(checked) == len(shared) == 1
-    assert len(door.complete(["Hi"] * 3, 1)["choices"]) == 3 and len(shared) == 2
+    assert len(server.complete(["Hi"] * 3, 1)["choices"]) == 3 and len(shared) == 2
 
 
 @pytest.mark.parametrize(
     ("slow", "threads"), [({"user": "x" * 2**16}, 2), ({"structured_outputs": {"regex": "a"}}, 1)]
 )
 def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(
-    door, monkeypatch, slow, threads
+    server, monkeypatch, slow, threads
 ):
-    check, started, go_on = door.worker.check_params, [], threading.Event()
+    check, started, go_on = server.worker.check_params, [], threading.Event()
     usual_switch_s = sys.getswitchinterval()
 
     def slowly(params, terms):
@@ -349,15 +349,15 @@ def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(
             assert go_on.wait(PATIENCE_S)
         return check(SamplingParams(max_tokens=1))
 
-    monkeypatch.setattr(door.worker, "check_params", slowly)
+    monkeypatch.setattr(server.worker, "check_params", slowly)
     with contextlib.ExitStack() as stack:
         for _ in range(8):
-            stack.enter_context(door.ask(prompt="Hi", seed=1, **slow))
-        eventually(lambda: len(started) == threads and door.port.gate.open_requests == 8)
-        assert door.complete("Hi", 1)["usage"]["completion_tokens"] == 1
-    eventually(lambda: door.port.gate.open_requests == 0)
+            stack.enter_context(server.ask(prompt="Hi", seed=1, **slow))
+        eventually(lambda: len(started) == threads and server.port.gate.open_requests == 8)
+        assert server.complete("Hi", 1)["usage"]["completion_tokens"] == 1
+    eventually(lambda: server.port.gate.open_requests == 0)
     go_on.set()
-    door.wait_until_empty()
+    server.wait_until_empty()
     assert len(started) == threads
     eventually(lambda: sys.getswitchinterval() == usual_switch_s)
 
@@ -386,17 +386,17 @@ def only(word):
 
 @pytest.mark.parametrize("budget_mb", [16, 2048])
 def test_known_and_cheap_grammars_wait_for_no_full_trial(make, trials, budget_mb):
-    door, (started, ends) = make(request_memory_mb=budget_mb).serve(), trials
-    assert door.post(**only("known")).is_success
+    server, (started, ends) = make(request_memory_mb=budget_mb).serve(), trials
+    assert server.post(**only("known")).is_success
     with contextlib.ExitStack() as stack:
         for index in range(10):
-            stack.enter_context(door.ask(**only(f"dear {budget_mb} {index}")))
-        eventually(lambda: started and door.port.gate.open_requests == 10)
+            stack.enter_context(server.ask(**only(f"dear {budget_mb} {index}")))
+        eventually(lambda: started and server.port.gate.open_requests == 10)
         for word in ("known", f"new {budget_mb}"):
-            assert door.post(**only(word)).json()["choices"][0]["text"] == word
-    eventually(lambda: door.port.gate.open_requests == 0)
+            assert server.post(**only(word)).json()["choices"][0]["text"] == word
+    eventually(lambda: server.port.gate.open_requests == 0)
     ends.release()
-    door.wait_until_empty()
+    server.wait_until_empty()
     assert len(started) == 1, "those who left have no trial"
 
 
@@ -406,14 +406,14 @@ def test_known_and_cheap_grammars_wait_for_no_full_trial(make, trials, budget_mb
     ids=["key", "address"],
 )
 def test_clients_take_turns_at_trials(make, trials, monkeypatch, other):
-    door, (started, ends) = make(api_key=["a", "b"]).serve(), trials
-    run, queued = lanes.Lanes.run, []
-    monkeypatch.setattr(lanes.Lanes, "run", lambda *a: queued.append(a[1]) or run(*a))
+    server, (started, ends) = make(api_key=["a", "b"]).serve(), trials
+    run, queued = pools.ThreadPools.run, []
+    monkeypatch.setattr(pools.ThreadPools, "run", lambda *a: queued.append(a[1]) or run(*a))
     with contextlib.ExitStack() as stack:
         for index in range(5):
-            stack.enter_context(door.ask(b"Authorization: Bearer a\r\n", **only(f"dear {index}")))
+            stack.enter_context(server.ask(b"Authorization: Bearer a\r\n", **only(f"dear {index}")))
         eventually(lambda: queued.count(Effort.FULL_TRIAL) == 5)
-        stack.enter_context(door.ask(other, **only("dear to the other")))
+        stack.enter_context(server.ask(other, **only("dear to the other")))
         eventually(lambda: queued.count(Effort.FULL_TRIAL) == 6)
         ends.release(6)
         eventually(lambda: len(started) == 6)
@@ -421,94 +421,96 @@ def test_clients_take_turns_at_trials(make, trials, monkeypatch, other):
 
 
 def test_keys_and_salts_share_no_trials(make, trials):
-    door, (started, ends) = make(api_key=["a", "b"]).serve(), trials
+    server, (started, ends) = make(api_key=["a", "b"]).serve(), trials
     ends.release(100)
     counts = []
     for key, salt in [("a", None), ("a", None), ("b", None), ("b", "s"), ("a", "s"), ("b", "s")]:
-        door.http.headers["Authorization"] = f"Bearer {key}"
-        assert door.post(**only("dear secret"), cache_salt=salt).is_success
+        server.http.headers["Authorization"] = f"Bearer {key}"
+        assert server.post(**only("dear secret"), cache_salt=salt).is_success
         counts.append(len(started))
     assert counts == [1, 1, 2, 3, 4, 4]
 
 
 @pytest.mark.parametrize("keys", [None, "a", ["a", "a"]])
 def test_a_lone_tenant_has_no_salt_and_so_can_use_any_drafter(make, monkeypatch, keys):
-    door = make(api_key=keys).serve()
-    submitted, go_on = hold(monkeypatch, door.worker, "open")
+    server = make(api_key=keys).serve()
+    submitted, go_on = hold(monkeypatch, server.worker, "open")
     go_on.set()
-    door.http.headers["Authorization"] = "Bearer a"
-    door.complete("Hi", 1)
+    server.http.headers["Authorization"] = "Bearer a"
+    server.complete("Hi", 1)
     assert submitted[0][0].prompts[0].cache_salt == ""
 
 
 def test_cached_tokens_can_be_left_out_of_usage(make):
-    door = make(enable_prompt_tokens_details=False).serve()
+    server = make(enable_prompt_tokens_details=False).serve()
     for path, prompt in [
         ("/v1/completions", {"prompt": "Hi"}),
         ("/v1/chat/completions", {"messages": HELLO}),
     ]:
-        whole = door.post(path, **prompt, max_tokens=1).json()
-        *_, last = door.stream(path, **prompt, max_tokens=1, stream_options={"include_usage": True})
+        whole = server.post(path, **prompt, max_tokens=1).json()
+        *_, last = server.stream(
+            path, **prompt, max_tokens=1, stream_options={"include_usage": True}
+        )
         assert whole["usage"]["prompt_tokens_details"] is None
         assert last["usage"] == whole["usage"]
 
 
-def test_the_engine_steps_between_the_prompts_that_it_adds_and_aborts(door, engine, monkeypatch):
-    monkeypatch.setattr(door.worker, "admission_s", 0)
+def test_the_engine_steps_between_the_prompts_that_it_adds_and_aborts(server, engine, monkeypatch):
+    monkeypatch.setattr(server.worker, "admission_s", 0)
     events = []
     for name in ("add_choices", "abort", "step_overlapped"):
         method = getattr(engine, name)
         monkeypatch.setattr(engine, name, lambda *a, n=name, m=method: events.append(n) or m(*a))
-    with door.ask(**ENDLESS | {"prompt": ["Hi"] * 20, "max_tokens": 10_000}):
+    with server.ask(**ENDLESS | {"prompt": ["Hi"] * 20, "max_tokens": 10_000}):
         eventually(lambda: events.count("add_choices") == 20)
-    door.wait_until_empty()
+    server.wait_until_empty()
     assert events.count("abort") == 20
     assert all("step_overlapped" in pair for pair in zip(events, events[1:], strict=False))
     events.clear()
-    door.complete("Hi", 1, n=20)
+    server.complete("Hi", 1, n=20)
     assert events.index("add_choices") >= 19  # steps, one after each choice that was made
     # Here the first prompts have ended before the last is added.
-    chunks = list(door.stream(prompt=["Hi"] * 20, max_tokens=1))
+    chunks = list(server.stream(prompt=["Hi"] * 20, max_tokens=1))
     assert sorted(chunk["choices"][0]["index"] for chunk in chunks) == list(range(20))
 
 
 def test_large_requests_share_one_budget_and_leave_room_for_small_ones(make):
-    door = make(request_memory_mb=16).serve()
+    server = make(request_memory_mb=16).serve()
     large = ENDLESS | {"n": 128, "max_tokens": 400, "logit_bias": dict.fromkeys(range(200), 0)}
-    never = door.post(**large | {"prompt": ["Hi"] * 2})
+    never = server.post(**large | {"prompt": ["Hi"] * 2})
     assert never.status_code == 400 and "the limit is 12" in never.json()["error"]["message"]
-    door.wait_until_empty()
-    with door.connect(head(8 * 10**6) + b" " * (8 * 10**6 - 1)):
-        eventually(lambda: door.metric(MEMORY) > 8 * 10**6)
-        refused = door.post(**large)
+    server.wait_until_empty()
+    with server.connect(head(8 * 10**6) + b" " * (8 * 10**6 - 1)):
+        eventually(lambda: server.metric(MEMORY) > 8 * 10**6)
+        refused = server.post(**large)
         assert refused.status_code == 429 and "of the server's 16" in refused.text
-        assert door.complete("Hi", 1)["usage"]["completion_tokens"] == 1
-    door.wait_until_empty()
-    assert door.post(**large | {"max_tokens": 1}).is_success
+        assert server.complete("Hi", 1)["usage"]["completion_tokens"] == 1
+    server.wait_until_empty()
+    assert server.post(**large | {"max_tokens": 1}).is_success
 
 
 def test_a_small_budget_has_room_for_a_grammar(make):
-    door = make(request_memory_mb=16).serve()
-    answer = door.post(prompt="Hi", structured_outputs={"choice": ["yes"]})
+    server = make(request_memory_mb=16).serve()
+    answer = server.post(prompt="Hi", structured_outputs={"choice": ["yes"]})
     assert answer.json()["choices"][0]["text"] == "yes"
 
 
-def test_endless_headers_are_refused(door):
-    with door.connect() as connection, pytest.raises(ConnectionError):
+def test_endless_headers_are_refused(server):
+    with server.connect() as connection, pytest.raises(ConnectionError):
         connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 2**25)
 
 
 def test_an_answer_that_outgrows_the_limit_ends_with_the_cause(make, monkeypatch):
     monkeypatch.setattr(exchange, "ACCOUNT_S", 0.01)
     monkeypatch.setattr(costs, "OUTPUT_TOKEN", 10**4)
-    door = make(request_memory_mb=4).serve()
-    certain = door.post(**ENDLESS)
+    server = make(request_memory_mb=4).serve()
+    certain = server.post(**ENDLESS)
     assert certain.status_code == 400 and "needs 1001 MB" in certain.text
-    door.wait_until_empty()
-    *chunks, last = door.stream(**ENDLESS | {"ignore_eos": False})
+    server.wait_until_empty()
+    *chunks, last = server.stream(**ENDLESS | {"ignore_eos": False})
     assert chunks and "the limit is 3" in last["error"]["message"]
-    door.wait_until_empty()  # its memory stays claimed until the engine's thread has dropped it
-    assert "the limit is 3" in door.post(**ENDLESS | {"ignore_eos": False}).text
+    server.wait_until_empty()  # its memory stays claimed until the engine's thread has dropped it
+    assert "the limit is 3" in server.post(**ENDLESS | {"ignore_eos": False}).text
 
 
 @pytest.mark.parametrize(
@@ -526,53 +528,53 @@ def test_an_answer_that_outgrows_the_limit_ends_with_the_cause(make, monkeypatch
     ],
     ids=["a text to tokenize", "a prompt", "numbers", "tokens", "sequences times entries"],
 )
-def test_what_would_take_too_much_memory_is_refused(door, path, body, cause):
-    response = door.post(path, **body)
+def test_what_would_take_too_much_memory_is_refused(server, path, body, cause):
+    response = server.post(path, **body)
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
-def test_what_people_really_send_is_served(door):
+def test_what_people_really_send_is_served(server):
     chat = [{"role": "user", "content": "word " * 25_600}]
-    answer = door.post("/v1/chat/completions", messages=chat, max_tokens=1).json()
+    answer = server.post("/v1/chat/completions", messages=chat, max_tokens=1).json()
     assert answer["usage"]["prompt_tokens"] > 128_000
     open_ended = {"prompt": "Hi", "max_tokens": CONTEXT - 10, "stream": True}
     with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(door.ask(**open_ended)) for _ in range(512)]
+        connections = [stack.enter_context(server.ask(**open_ended)) for _ in range(512)]
         assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
 
 
-def test_logprobs_stay_packed_and_their_answer_is_never_whole_in_memory(clock, door, monkeypatch):
+def test_logprobs_stay_packed_and_their_answer_is_never_whole_in_memory(clock, server, monkeypatch):
     """Their values are checked in test_api.py."""
 
     def count_objects():
         return sum(type(each) is Logprob for each in gc.get_objects())
 
-    door.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    server.port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     unpacked, go_on = hold(monkeypatch, logprobs, "unpack")
     go_on.set()
     scored = {"prompt": "x" * 1000, "echo": True, "logprobs": 100}
-    with door.ask(**scored, max_tokens=200, ignore_eos=True) as unread:
+    with server.ask(**scored, max_tokens=200, ignore_eos=True) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"  # so all 120,000 have been computed
         eventually(lambda: unpacked)
         assert count_objects() < 10_000
-        give_up_unread(door, clock, unread)
+        give_up_unread(server, clock, unread)
     # `token_logprobs` reads all 1,200 rows and fits the buffers; `top_logprobs` is held up early.
     assert sum(len(rows) for rows, *_ in unpacked) < 1200 + 600
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_request_is_freed_without_the_garbage_collector(door, stream):
+def test_a_request_is_freed_without_the_garbage_collector(server, stream):
     gc.disable()
     try:
-        assert door.post(prompt="Hi", logprobs=1, stream=stream).is_success
-        assert door.post(
+        assert server.post(prompt="Hi", logprobs=1, stream=stream).is_success
+        assert server.post(
             "/v1/chat/completions", messages=HELLO, max_tokens=2, stream=stream
         ).is_success
-        assert door.post(prompt=[[5], []], stream=stream).status_code == 400
-        with door.ask(**ENDLESS, stream=stream):
-            eventually(lambda: door.metric("vllm:num_requests_running"))
-        door.wait_until_empty()
-        kinds = (Checked, RequestOutput, Generation)
+        assert server.post(prompt=[[5], []], stream=stream).status_code == 400
+        with server.ask(**ENDLESS, stream=stream):
+            eventually(lambda: server.metric("vllm:num_requests_running"))
+        server.wait_until_empty()
+        kinds = (Checked, RequestOutput, SamplingBody)
         eventually(lambda: not [o for o in gc.get_objects() if issubclass(type(o), kinds)], 10)
     finally:
         gc.enable()

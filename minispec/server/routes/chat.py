@@ -176,6 +176,7 @@ def complete(served: ServedModel, data: bytes, claim: Claim) -> GenerationReques
     claim.queue(1)  # so that a full queue refuses it unparsed
     body = ChatBody.parse(data)
     served.check_name(body.model)
+    served.check_logprobs(top_logprobs=body.top_logprobs, prompt_logprobs=body.prompt_logprobs)
     codec, parser = served.backend.tokenizer, served.config.reasoning_parser
     use = tool_use(body, served.config)
     text, begun = body.render(codec, must_show_tools=bool(use and not use.required))

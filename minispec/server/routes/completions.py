@@ -53,6 +53,7 @@ def complete(served: ServedModel, data: bytes, claim: Claim) -> GenerationReques
     claim.queue(1)  # so that a full queue refuses it unparsed
     body = CompletionBody.parse(data)
     served.check_name(body.model)
+    served.check_logprobs(logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs)
     shared = {"add_special_tokens": body.add_special_tokens, **body.prompt_options()}
     prompts = [
         {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, **shared}

@@ -455,6 +455,20 @@ def test_cached_tokens_can_be_left_out_of_usage(make):
         assert last["usage"] == whole["usage"]
 
 
+@pytest.mark.parametrize(("setting", "limit"), [(0, 0), (5, 5), (-1, 100), (500, 100)])
+def test_max_logprobs_can_only_lower_the_limit(make, setting, limit):
+    server = make(max_logprobs=setting).serve()
+    for path, body, field in [
+        ("/v1/completions", {"prompt": "Hi"}, "logprobs"),
+        ("/v1/completions", {"prompt": "Hi"}, "prompt_logprobs"),
+        ("/v1/chat/completions", {"messages": HELLO, "logprobs": True}, "top_logprobs"),
+        ("/v1/chat/completions", {"messages": HELLO}, "prompt_logprobs"),
+    ]:
+        assert server.post(path, **body, **{field: limit}, max_tokens=1).is_success
+        refused = server.post(path, **body, **{field: limit + 1})
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, field)
+
+
 def test_the_engine_steps_between_the_prompts_that_it_adds_and_aborts(server, engine, monkeypatch):
     monkeypatch.setattr(server.worker, "admission_s", 0)
     events = []

@@ -21,3 +21,9 @@ class ServedModel:
         if name and name not in (*self.names, self.backend.model):
             problem = f"{name!r:.200} does not exist; this is {self.name!r}"
             raise FieldError("model", problem, "model_not_found", 404)
+
+    def check_logprobs(self, **counts: int | None) -> None:
+        """By the names of their fields. A body's own bound holds whatever the setting is."""
+        for field, count in counts.items():
+            if count is not None and 0 <= (limit := self.config.max_logprobs) < count:
+                raise FieldError(field, f"the limit is {limit} (--max-logprobs), not {count}")

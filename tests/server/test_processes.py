@@ -139,6 +139,7 @@ def test_sigterm_drains_and_leaves_nothing_behind(start, folder, target, drafter
 
 def test_a_second_signal_ends_a_server_whose_rank_is_frozen(start, folder, target):
     flags = ["--tensor-parallel-size=2", f"--draft-listen=ipc://{folder}/link"]
+    flags.append("--drain-timeout-s=86400")  # so only the second signal ends it without an error
     server = start("target", target, *flags, env={**os.environ, "TMPDIR": folder})
     stream = server.stream(prompt=PROMPT, max_tokens=1000)
     next(stream)
@@ -147,21 +148,20 @@ def test_a_second_signal_ends_a_server_whose_rank_is_frozen(start, folder, targe
     server.signal(signal.SIGTERM)
     eventually(lambda: server.get("/health").json()["status"] == "draining")
     server.signal(signal.SIGINT)
-    assert server.process.wait(20) == 0  # the drain alone would take 30 s, and the step 120
+    assert server.process.wait(PATIENCE_S) == 0
     eventually(lambda: has_ended(rank.pid))
     assert not [name for name in os.listdir(folder) if "minispec" in name or name == "link"]
     assert "Traceback" not in server.log
 
 
 BREAK_THE_ENGINE = """
-import os, runpy, time
+import runpy
 from minispec.engine.runner.runner import Runner
 
 def forward(self, batch, sound=Runner.forward):
     if batch.spans[0].end < 30:
         return sound(self, batch)
-    while not os.path.exists({cue!r}):
-        time.sleep(0.01)
+    open({cue!r}).read(1)
     1 / 0
 
 Runner.forward = forward
@@ -171,11 +171,13 @@ runpy.run_module("minispec.target", run_name="__main__")
 
 def test_when_the_engine_dies_requests_get_an_error_and_the_process_fails(start, target, tmp_path):
     cue = tmp_path / "break"
+    os.mkfifo(cue)
     server = start("target", target, launcher=["-c", BREAK_THE_ENGINE.format(cue=str(cue))])
     stream = server.stream(prompt=PROMPT, max_tokens=100)
     assert next(stream)["choices"][0]["token_ids"]
-    cue.touch()
-    assert list(stream)[-1]["error"]["message"] == "the engine has died"
+    with cue.open("r+b", buffering=0) as pipe:  # a reader too, so that opening waits for nobody
+        pipe.write(b"!")
+        assert list(stream)[-1]["error"]["message"] == "the engine has died"
     assert server.process.wait(PATIENCE_S) == 1 and "ZeroDivisionError" in server.log
 
 

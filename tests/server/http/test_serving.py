@@ -347,7 +347,7 @@ def test_slow_requests_keep_no_small_one_waiting_and_never_start_once_left(
         if params.seed:
             started.append(params)
             assert go_on.wait(PATIENCE_S)
-        return check(SamplingParams(max_tokens=1))
+        return check(SamplingParams(max_tokens=1), terms)
 
     monkeypatch.setattr(server.worker, "check_params", slowly)
     with contextlib.ExitStack() as stack:

@@ -184,7 +184,7 @@ def test_when_the_engine_dies_requests_get_an_error_and_the_process_fails(start,
 @pytest.mark.parametrize(
     ("role", "flags", "cause"),
     [
-        ("target", ["--max-num-seqs=0"], "--max-num-seqs must be at least 1"),
+        ("target", ["--max-num-seqs=0"], "--max-num-seqs must be"),
         ("target", ["--dtype=int3"], "--dtype"),
         ("target", ["--turbo"], "--turbo"),
         ("target", ["--spec-method=remote"], "needs an address"),

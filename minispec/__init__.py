@@ -4,7 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from minispec.api.drafts import Draft
-from minispec.api.errors import CheckpointError, ConfigError, MinispecError, RequestError
+from minispec.api.errors import (
+    CheckpointError,
+    ConfigError,
+    MinispecError,
+    RequestError,
+    UnavailableError,
+)
 from minispec.api.outputs import CompletionOutput, GenerationError, OutputPiece, RequestOutput
 from minispec.api.params import SamplingParams
 
@@ -41,6 +47,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Trial",
+    "UnavailableError",
 ]
 
 

@@ -197,7 +197,7 @@ class LLM:
                     shared[id(params)] = engine.checker.check_params(params)
                 checked.append(engine.checker.check(prompt, shared[id(params)]))
             except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}") from None
+                raise RequestError(f"prompt {index}: {error}", error.param) from None
         return checked
 
     def _check_one(

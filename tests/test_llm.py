@@ -113,12 +113,12 @@ def test_a_chat_with_tools(target):
     ("options", "cause"),
     [
         ({"num_kv_block": 4}, "did you mean 'num_kv_blocks'"),
-        ({"dtype": "double"}, "dtype must be one of"),
+        ({"dtype": "double"}, "dtype must be 'auto', "),
         ({"device": "tpu"}, "device must be"),
         ({"device": "cuda:99"}, "PyTorch sees"),
         ({"max_model_len": 5000}, "exceeds the 1024 positions"),
         ({"speculative_config": {"policy": "best"}}, "policy must be one of"),
-        ({"speculative_config": {"num_speculative_tokens": 0}}, "at least 1"),
+        ({"speculative_config": {"num_speculative_tokens": 0}}, "greater than or equal to 1"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a draft model"),
     ],
 )

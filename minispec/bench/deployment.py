@@ -27,8 +27,6 @@ FOR_A_GPU = (
 class PlanConfig(Config):
     """The deployment."""
 
-    _released_up_to = ("drafter_cost", "drafter_cost")
-
     trace: str | None = option(None, "take the next three, where not given, from this trace")
     target_ms: str | None = option(None, "a pass by its tokens, like 1:160,4:170,64:900, or flat")
     drafter_ms: str | None = option(None, "a draft step by its sequences, likewise")

@@ -19,5 +19,5 @@ def test_numpys_numbers_become_pythons_without_a_warning():
     ids=lambda value: repr(value)[:20],
 )
 def test_an_option_without_an_upper_bound_still_takes_only_finite_numbers(value):
-    with pytest.raises(ConfigError, match="drain_timeout_s must be a finite number"):
+    with pytest.raises(ConfigError, match="drain_timeout_s must be a (finite|valid) number"):
         ServerConfig(drain_timeout_s=value)

@@ -96,7 +96,7 @@ def test_the_batch_is_no_larger_than_the_pool():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"gpu": "h800"}, "one of a100, h100, h200"),
+        ({"gpu": "h800"}, "'a100', 'h100' or 'h200'"),
         ({"gpu": None}, "--model needs --gpu"),
         ({"model": None}, "--gpu needs --model"),
         ({"draft_model": None}, "needs --draft-model or --drafter-ms"),

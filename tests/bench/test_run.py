@@ -243,7 +243,7 @@ def test_a_data_set_can_have_a_flag_that_takes_no_value(tmp_path, flags, expecte
         ("builtin,", "an empty name"),
         ("builtin,absent.jsonl", "cannot read absent.jsonl"),
         ("builtin:repeats=2", "--repeats=2 is no flag that a data set can have"),
-        ("random:input-len=1", "--input-len must be at least 2"),
+        ("random:input-len=1", "--input-len must be greater than or equal to 2"),
     ],
 )
 def test_a_mistake_in_any_data_set_is_named(tmp_path, dataset, message):

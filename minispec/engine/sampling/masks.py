@@ -38,7 +38,7 @@ def apply_masks(logits: torch.Tensor, work: Sequence[Work]) -> None:
         for row, state in enumerate(constraint.states(item.paths()), first):
             if state:
                 masks[row] = state.mask
-        if constraint.failure:  # by the first two words, the server knows a 400 from a 500
+        if constraint.failure:
             item.request.error = f"the grammar cannot be followed: {constraint.failure}"
     if not (rows := sorted(masks)):
         return

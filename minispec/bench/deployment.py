@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from minispec.api.errors import ConfigError
 from minispec.api.options import option
-from minispec.bench import roofline
-from minispec.bench.roofline import CARDS, Roofline
 from minispec.bench.simulate import System
 from minispec.bench.traces import read_trace
 from minispec.config.base import Config
 from minispec.config.curves import Curve, curve, parse_points
+from minispec.engine.runner import roofline
+from minispec.engine.runner.roofline import CARDS, Roofline
 from minispec.spec.policy.builtin import POLICIES
 
 METHODS = ("plain", "standalone", *POLICIES)

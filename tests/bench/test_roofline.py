@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from minispec.api.errors import ConfigError
 from minispec.bench.deployment import PlanConfig
 from minispec.bench.plan import predict
-from minispec.bench.roofline import CARDS, LAYER_S, Card, Roofline
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.files import ModelFiles
+from minispec.engine.runner.roofline import CARDS, LAYER_S, Card, Roofline
 
 CONFIGS = Path(__file__).parents[2] / "tools" / "configs"
 SMALL, LARGE, SPARSE = (str(CONFIGS / f"Qwen3-{size}") for size in ("0.6B", "32B", "235B-A22B"))

@@ -47,6 +47,7 @@ class ServerParser(Parser):
             epilog="Flags may have underscores for dashes. docs/vllm.md covers vLLM's other flags.",
         )
         self.flags: dict[str, argparse.Action] = {}
+        self._has_key = False  # among the words that are being read
         self._place = ""  # in the file, while one of its entries is read
         self.add_argument("MODEL", nargs="?", help="the same as --model")
         self.add_argument("--version", action="version", version=version())
@@ -122,6 +123,7 @@ class ServerParser(Parser):
 
     def _given(self, words: Sequence[str]) -> dict[str, Any]:
         """The options that the words set, without defaults."""
+        self._has_key = any(respell(word).startswith("--api-key") for word in words)
         unset = argparse.Namespace(**dict.fromkeys(vars(self.parse_args([]))))
         try:
             args, unknown = self.parse_known_args(self._in_our_words(words), unset)
@@ -131,7 +133,9 @@ class ServerParser(Parser):
             self.error(str(error))
         given = {name: value for name, value in vars(args).items() if value is not None}
         if "MODEL" in given and given.setdefault("model", given["MODEL"]) != given["MODEL"]:
-            self.error(f"two models are named, {given['MODEL']!r} and {given['model']!r}")
+            self.error(
+                f"two models are named, {self._shown(given['MODEL'])} and {given['model']!r}"
+            )
         return given
 
     def _in_our_words(self, words: Sequence[str]) -> list[str]:
@@ -154,10 +158,13 @@ class ServerParser(Parser):
                 ours.append(word)
         return ours
 
+    def _shown(self, stray: str) -> str:
+        return "a word that may be an API key" if self._has_key else repr(stray)
+
     def _reject(self, unknown: list[str]) -> None:
         flags = [re.split(r"[=.]", word)[0] for word in unknown if word.startswith("-")]
         if not flags:
-            raise ConfigError(f"{unknown[0]!r} follows no flag that takes it")
+            raise ConfigError(f"{self._shown(unknown[0])} follows no flag that takes it")
         vllm.refuse_if_lacking(flags[0].lstrip("-").replace("-", "_"), flags[0])
         near = difflib.get_close_matches(flags[0], self.flags, n=1, cutoff=0.8)
         hint = f"did you mean {near[0]}?" if near else "if it is vLLM's, leave it out"

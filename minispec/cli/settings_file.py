@@ -56,6 +56,8 @@ def _read_mapping(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
         raise ConfigError(f"cannot read the config file: {error}") from error
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if isinstance(error, yaml.composer.ComposerError):  # it quotes an alias or an anchor
+            cause = "quote a value that starts with * or &, and keep to one document"
         mark = error.problem_mark
         raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: {cause}") from error
     except RecursionError as error:

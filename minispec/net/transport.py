@@ -288,6 +288,7 @@ class Dialer(_Sockets):
             self._may_fall_back.remove(address)
             route = address.encode()
             self._hang_up(route)
+            self._forget_events(address)
             if is_own(address):
                 dealer = self._dealers[route]
                 dealer.curve_server = False  # which turns CURVE off
@@ -295,6 +296,13 @@ class Dialer(_Sockets):
                 dealer.connect(self._endpoints[route])
                 return
         super()._handshake_failed(address, hint)
+
+    def _forget_events(self, address: str) -> None:
+        """ZeroMQ may have tried many times before anyone looked. That is all one failure."""
+        self._hang_ups[address] = 0
+        for monitor in [each for each, watched in self._monitors.items() if watched == address]:
+            while monitor.poll(0):
+                monitor.recv_multipart()
 
     def _note(self, address: str, event: int) -> None:
         """A target with another secret cannot read the greeting, and only hangs up."""

@@ -235,13 +235,16 @@ def test_where_the_api_key_comes_from(monkeypatch, role, environment, flags, key
         ({}, "--api-key ''", "--api-key must not be empty"),
         ({}, "--api-key sesame ' '", "--api-key must not be empty"),
         ({"VLLM_API_KEY": "v"}, "--api-key=", "--api-key must not be empty"),
+        ({}, "--api-key=first sesame", "may be an API key follows no flag"),
         ({"VLLM_API_KEY": ""}, "", "VLLM_API_KEY is empty"),
         ({"MINISPEC_API_KEY": "\n"}, "", "MINISPEC_API_KEY is empty"),
         ({"VLLM_API_KEY": "sesame\nsecond"}, "", "--api-key must be one line"),
     ],
 )
 @pytest.mark.parametrize("role", ROLES)
-def test_an_empty_key_stops_the_server(monkeypatch, refusal, role, environment, flags, cause):
+def test_a_bad_key_stops_the_server_and_is_not_shown(
+    monkeypatch, refusal, role, environment, flags, cause
+):
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
     message = refusal(f"m {flags}", role)
@@ -325,6 +328,7 @@ def test_a_drafters_file_lists_its_targets(tmp_path):
         (b"\nport: many\n", "line 2: argument --port: invalid int value"),
         (b"max_num_seqs: 1\nmax-num-seqs: 2\n", "line 2: max-num-seqs is given twice"),
         (b"api-key:\n", "line 1: api-key has no value"),
+        (b"api-key: *hunter2\n", "line 1: quote a value that starts with *"),
         (b"api-key: []\n", "line 1: api-key has no value"),
         (b"api-key: [hunter2, null]\n", "line 1: item 2 of api-key is null"),
         (b"api-key:\n-\n- hunter2\n", "line 1: item 1 of api-key is null"),

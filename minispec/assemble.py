@@ -11,6 +11,7 @@ from minispec.config.plugins import is_plugin
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner import simulated
 from minispec.engine.runner.memory import divide_gpu, needs_of
 from minispec.net.addresses import is_local
 from minispec.net.security import default_keys, read_keys
@@ -67,11 +68,15 @@ def share_gpu(
     sized = speculative.gpu_memory_utilization or (
         config.num_kv_blocks and speculative.num_kv_blocks
     )
-    if sized or config.simulated_pass_ms or speculative.simulated_pass_ms:
-        return config, speculative
-    if names_head(config, speculative):  # the engine leaves it room
+    if sized or names_head(config, speculative):  # the engine leaves a head room
         return config, speculative
     drafter = speculative.engine_config(config)
+    if config.simulated_gpu and drafter.simulated_gpu and speculative.method != "remote":
+        ours, theirs = simulated.pool_blocks([config, drafter])
+        speculative = dataclasses.replace(speculative, num_kv_blocks=theirs)
+        return dataclasses.replace(config, num_kv_blocks=ours), speculative
+    if config.simulated or drafter.simulated:  # a simulated child has a card of its own
+        return config, speculative
     device = hardware.choose_device(drafter.device)
     if device.type == "cpu":
         return config, speculative

@@ -140,19 +140,13 @@ def _roofline(config: PlanConfig, model: str, ranks: int) -> Roofline:
 
     arch = read_architecture(ModelFiles(model))
     check_divisible(arch, ranks)
-    card = CARDS[config.gpu or ""]
-    card = card._replace(
-        bytes_per_s=card.bytes_per_s * config.bandwidth_share,
-        flops_per_s=card.flops_per_s * config.arithmetic_share,
-        link_bytes_per_s=card.link_bytes_per_s * config.bandwidth_share,
-    )
+    card = CARDS[config.gpu or ""].reached(config.bandwidth_share, config.arithmetic_share)
     return Roofline(arch, card, ranks)
 
 
 def _max_batch(config: PlanConfig, models: list[Roofline]) -> int:
     """How many requests of full length fit beside the weights of these models, on one card."""
-    free = roofline.MEMORY_SHARE * models[0].card.memory_bytes - sum(m.weight_bytes for m in models)
-    tokens = free / sum(model.kv_bytes_per_token for model in models) - config.shared_prefix_len
+    tokens = roofline.pool_tokens(models) - config.shared_prefix_len
     return max(0, int(tokens / (config.input_len - config.shared_prefix_len + config.output_len)))
 
 

@@ -10,7 +10,7 @@ from minispec.spec.policy.builtin import POLICIES, make_policy
 
 METHODS = ("plain", "standalone", "standalone-auto", "ngram", *POLICIES)
 IN_PROCESS_POLICIES = {"standalone": "ordinary", "standalone-auto": "auto"}
-NO_DRAFT_MODEL = dict.fromkeys(("model", "quantization", "simulated_pass_ms"))
+NO_DRAFT_MODEL = dict.fromkeys(("model", "quantization", "simulated_gpu", "simulated_pass_ms"))
 # These belong to the draft model that a head is compared with.
 NOT_FOR_A_HEAD = dict.fromkeys(
     ("quantization", "dtype", "device", "threads", "gpu_memory_utilization", "num_kv_blocks")

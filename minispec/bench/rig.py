@@ -56,7 +56,7 @@ class Rig(contextlib.ExitStack):
         self.draft_threads = speculative.threads or config.threads or 1
         from minispec.engine.device.hardware import choose_device  # imports torch
 
-        self.simulated = config.simulated_pass_ms is not None
+        self.simulated = config.simulated
         self.on_gpu = not self.simulated and choose_device(config.device).type == "cuda"
         cores = [] if self.on_gpu else usable_cores()
         enough = len(cores) >= self.threads + self.draft_threads

@@ -64,6 +64,6 @@ def proposers(target: EngineConfig, room_for: Sequence[Settings]) -> Iterator[li
 
 
 def _must_divide_gpu(target: EngineConfig, speculative: SpeculativeConfig) -> bool:
-    if target.simulated_pass_ms or speculative.gpu_memory_utilization:
+    if target.simulated or speculative.gpu_memory_utilization:
         return False
     return speculative.shares_gpu(target) and hardware.choose_device(target.device).type != "cpu"

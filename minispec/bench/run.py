@@ -181,7 +181,7 @@ class Benchmark:
         forced: Body = {}
         if self.config.synthetic_acceptance is not None:
             forced["ignore_eos"] = True  # both models write one token, and the drafter errs
-            if not self.config.target_ms:  # a simulated device prefers one token by itself
+            if not self.engine.simulated:  # a simulated device prefers one token by itself
                 forced["logit_bias"] = {"10": 100}
         return [body | forced for body in self.make_bodies(workload)]
 

@@ -9,6 +9,7 @@ from minispec.config.curves import parse_points
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+GPUS = ("a100", "h100", "h200")
 ATTENTION_BACKENDS = ("auto", "sdpa", "triton", "flash")
 ATTENTION_ALIASES = {"TORCH_SDPA": "sdpa", "TRITON_ATTN": "triton", "FLASH_ATTN": "flash"}
 
@@ -56,6 +57,9 @@ class EngineConfig(Config):
         aliases=ATTENTION_ALIASES,
     )
     enforce_eager: bool = option(False, "run without CUDA graphs")
+    simulated_gpu: str | None = option(
+        None, "for benchmarks: no weights, but passes as long as this card's", choices=GPUS
+    )
     simulated_pass_ms: str | None = option(
         None, "for benchmarks: no model, but a device busy this long by tokens, like 1:20,256:25"
     )
@@ -99,8 +103,14 @@ class EngineConfig(Config):
         parse_points("simulated_pass_ms", self.simulated_pass_ms)
         if self.simulated_pass_ms and self.tensor_parallel_size > 1:
             raise ConfigError("simulated_pass_ms stands for all ranks; drop tensor_parallel_size")
+        if self.simulated_pass_ms and self.simulated_gpu:
+            raise ConfigError("simulated_gpu and simulated_pass_ms both price a pass; drop one")
+
+    @property
+    def simulated(self) -> bool:
+        return bool(self.simulated_gpu or self.simulated_pass_ms)
 
     @property
     def made_up(self) -> bool:
         """Whether it reads no weights, so that its text means nothing."""
-        return self.load_format == "dummy" or bool(self.simulated_pass_ms)
+        return self.load_format == "dummy" or self.simulated

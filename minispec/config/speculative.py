@@ -15,6 +15,7 @@ from minispec.config.engine import (
     ATTENTION_BACKENDS,
     DTYPE_ALIASES,
     DTYPES,
+    GPUS,
     EngineConfig,
 )
 from minispec.config.plugins import is_plugin
@@ -105,6 +106,7 @@ class SpeculativeConfig(Config):
         None, choices=ATTENTION_BACKENDS, aliases=ATTENTION_ALIASES, flag=None
     )
     enforce_eager: bool | None = option(None, flag=None)
+    simulated_gpu: str | None = option(None, choices=GPUS, flag=None)
     simulated_pass_ms: str | None = option(None, flag=None)
     max_model_len: int | None = option(None, ge=2, flag=None)
     max_num_seqs: int | None = option(None, ge=1, flag=None)
@@ -150,6 +152,8 @@ class SpeculativeConfig(Config):
             raise ConfigError("a trace records speculative rounds, so it needs a drafter")
         if parse_points("simulated_pass_ms", self.simulated_pass_ms) and not self.model:
             raise ConfigError("a drafter's simulated_pass_ms needs a draft model")
+        if self.simulated_gpu and not self.model:
+            raise ConfigError("a drafter's simulated_gpu needs a draft model")
         if self.quantization and not self.model:
             raise ConfigError(
                 "draft quantization needs a draft model; a remote drafter sets its own"
@@ -184,6 +188,7 @@ class SpeculativeConfig(Config):
         load_format = "auto" if self.load_format == "pt" else self.load_format or target.load_format
         eager = target.enforce_eager if self.enforce_eager is None else self.enforce_eager
         attention = "auto" if self.device == "cpu" else target.attention_backend
+        gpu = target.simulated_gpu
         inherited = ("device", "threads", "dtype", "block_size", "max_model_len", "max_num_seqs")
         return EngineConfig(
             self.model,
@@ -198,6 +203,7 @@ class SpeculativeConfig(Config):
             gpu_memory_utilization=self.gpu_memory_utilization or share,
             cluster_secret_file=target.cluster_secret_file,
             seed=target.seed,
+            simulated_gpu=self.simulated_gpu or (None if self.simulated_pass_ms else gpu),
             simulated_pass_ms=self.simulated_pass_ms,
             attention_backend=self.attention_backend or attention,
             drafts_only=True,

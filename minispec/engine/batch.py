@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    import torch
 
 
 class View(NamedTuple):
@@ -49,6 +52,8 @@ class Batch:
     logit_rows: list[int] = field(default_factory=list)  # the rows that are sampled or scored
     moves: list[Move] = field(default_factory=list)  # before the pass: all are read, then written
     record_anew: bool = False  # no pass: the ranks record their graphs again, which takes them all
+    num_fed: int = 0  # the first tokens are placeholders for `fed`
+    fed: "torch.Tensor | None" = None  # on the device of rank 0, which alone has sampled them
 
     def add(
         self,

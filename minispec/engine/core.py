@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -12,6 +13,7 @@ from minispec.api.errors import RequestError
 from minispec.api.outputs import CompletionOutput, Logprobs, RequestOutput
 from minispec.api.params import SamplingParams
 from minispec.config import EngineConfig
+from minispec.engine import flight
 from minispec.engine.acceptance import AcceptanceRule, RuledVerification
 from minispec.engine.batch import Move
 from minispec.engine.completion import Completion
@@ -20,8 +22,7 @@ from minispec.engine.model.architecture import read_architecture, read_generatio
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Outcome, Request
-from minispec.engine.runner.runner import Runner
-from minispec.engine.runner.simulated import SimulatedRunner
+from minispec.engine.runner import simulated
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.sampler import KEY_BITS, Sampler, seeded_key
 from minispec.engine.scheduler import SCORING_TOKENS, Scheduler
@@ -40,6 +41,17 @@ log = logging.getLogger(__name__)
 Committed = tuple[Completion, Outcome, int, float]  # and how many tokens, and when
 
 
+@dataclass
+class Flight:
+    """A step that is launched, and whose tokens are not read yet."""
+
+    work: list[Work]
+    verification: Verification
+    started_s: float
+    states: States | None
+    void: set[Request] = field(default_factory=set)  # ended since, or fed a token that was redrawn
+
+
 class Engine:
     """One model, its KV pool and its requests. Drive it from one thread."""
 
@@ -56,8 +68,7 @@ class Engine:
         read_architecture(files)  # the first thing to report is a model that we cannot run
         self.tokenizer = Tokenizer.of(config, files)
         self.defaults = read_generation_defaults(files, self.tokenizer.eos_token_id)
-        make_runner = SimulatedRunner if config.simulated_pass_ms else Runner
-        self.runner = runner = make_runner(config, files, proposers=proposers)
+        self.runner = runner = simulated.runner_class(config)(config, files, proposers=proposers)
         self.vocab_size = runner.arch.vocab_size
         self.max_model_len = runner.max_model_len
         if config.clip_model_len:
@@ -89,6 +100,7 @@ class Engine:
         self.stats = Stats()
         self._completions: dict[Request, Completion] = {}
         self._requests: dict[str, list[Request]] = {}  # the unfinished choices, by request id
+        self._flying: Flight | None = None
         self._moves: list[Move] = []  # for the next pass, which may be the first to read them
         self._ended: list[Request] = []  # of which the proposer has not been told
         self._unwritten: list[Committed] = []
@@ -100,6 +112,8 @@ class Engine:
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
+        if self._flying:
+            self._advance(None, meanwhile=lambda: None)
         self._ended += self._completions
         self._release_ended()
         self.proposer.close()
@@ -181,34 +195,58 @@ class Engine:
     def step_overlapped(self, report: Callable[[list[RequestOutput]], None]) -> None:
         """Like `step`, but a GPU's next pass is launched before most results are reported.
 
-        Only a first token and the end of an output are not put off.
+        Without a proposer it is launched even before they are read. Otherwise only a first token
+        and the end of an output are not put off.
         """
-        self._advance(None, meanwhile=lambda: report(self._write()))
-        report(self._write(only_urgent=self.runner.asynchronous))
+        self._advance(None, meanwhile=lambda: report(self._write()), ahead=True)
+        report(self._write(only_urgent=self.runner.asynchronous and not self._flying))
 
-    def compute(self, work: Sequence[Work], num_logits: Sequence[int]) -> torch.Tensor:
+    def compute(
+        self, work: Sequence[Work], num_logits: Sequence[int], fed: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Launch the forward pass, with logits for the last `num_logits` tokens of each item."""
         batch = batch_of(work, num_logits)
         batch.moves, self._moves = self._moves, []
+        if fed is not None:
+            batch.num_fed, batch.fed = len(fed), fed
         logits = self.runner.forward(batch)
         for item in work:
             request = item.request
             request.table.computed = item.end
             request.table.publish(request.tokens, request.settled)
+        if logits.shape[1] < self.vocab_size:
+            return simulated.widen_if_needed(logits, work, self.vocab_size)
         return logits
 
-    def _advance(self, max_prefill_tokens: int | None, meanwhile: Callable[[], None]) -> None:
+    def _advance(
+        self, max_prefill_tokens: int | None, meanwhile: Callable[[], None], ahead: bool = False
+    ) -> None:
+        flying, self._flying = self._flying, None
+        if flying := flying or self._launch_next(max_prefill_tokens):
+            if ahead and self.runner.asynchronous and type(self.proposer) is Proposer:
+                self._flying = self._launch_behind(flying)
+            step = self._land(flying, meanwhile)
+            self._release_ended()
+            self.proposer.observe(step)
+        if not self._requests:
+            self.proposer.idle()
+
+    def _launch_next(self, max_prefill_tokens: int | None) -> Flight | None:
         self._propose()
         if self.proposer.wants_logits:  # a row of them for each token of a prompt
             max_prefill_tokens = min(max_prefill_tokens or SCORING_TOKENS, SCORING_TOKENS)
         work = self.scheduler.schedule(max_prefill_tokens, self.proposer.sitting_out())
         self.proposer.begin([w.request for w in work if w.request.sampler.params.speculative])
-        if work:
-            step = self._run(work, meanwhile)
-            self._release_ended()
-            self.proposer.observe(step)
-        if not self._requests:
-            self.proposer.idle()
+        return self._launch(work) if work else None
+
+    def _launch_behind(self, flying: Flight) -> Flight | None:
+        """A request that turns out to have ended wastes one row."""
+        if not (rows := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
+            return None
+        with flight.placeholders(request for request in rows if request.room > 0):
+            if not (work := self.scheduler.schedule()):
+                return None
+            return self._launch(work, flight.feed(work, rows, flying.verification.picks))
 
     def _propose(self) -> None:
         for request in self.scheduler.running:
@@ -235,27 +273,37 @@ class Engine:
             limit = min(MAX_TREE_NODES, self.max_model_len - len(request.tokens))
         request.proposal = drafts[:limit]
 
-    def _run(self, work: list[Work], meanwhile: Callable[[], None]) -> Step:
+    def _launch(self, work: list[Work], fed: torch.Tensor | None = None) -> Flight:
         started_s = self.clock()
-        logits = self.compute(work, [item.num_logits for item in work])
+        logits = self.compute(work, [item.num_logits for item in work], fed)
         self.proposer.launched()
         download, rule = self.runner.download, self.acceptance_rule
         if rule is None:
             verification = Verification(logits, work, download)
         else:
             verification = RuledVerification(logits, work, download, rule)
-        num_tokens = sum([len(item.tokens) for item in work])
-        prompt_tokens = sum([len(item.tokens) for item in work if not item.decodes])
         states = None
         if self.runner.seen:
             states = States(self.runner.seen, [w.request for w in work], self.pool.block_size)
+        return Flight(work, verification, started_s, states)
+
+    def _land(self, flying: Flight, meanwhile: Callable[[], None]) -> Step:
+        """Wait for a step's tokens, and commit them."""
+        verification, states, started_s = flying.verification, flying.states, flying.started_s
+        num_tokens = sum([len(item.tokens) for item in flying.work])
+        prompt_tokens = sum([len(item.tokens) for item in flying.work if not item.decodes])
         meanwhile()
         self.proposer.meanwhile(verification.ready)
         verdicts, prompt_scores = verification.wait()
         for request, summary in prompt_scores:
-            self._completions[request].add_prompt_scores(summary)
+            if request not in flying.void:
+                self._completions[request].add_prompt_scores(summary)
+        for request in verification.redrawn:
+            if self._flying and request not in flying.void:
+                self._flying.void.add(request)
+                request.table.rollback(len(request.tokens))
         now_s = self.clock()
-        outcomes = [self._commit(verdict, now_s) for verdict in verdicts]
+        outcomes = [self._commit(v, now_s) for v in verdicts if v.request not in flying.void]
         for request in verification.undecided:
             request.proposal = []
             request.table.rollback(len(request.tokens) - 1)
@@ -316,6 +364,9 @@ class Engine:
     def _finish(self, completion: Completion) -> None:
         request, request_id = completion.request, completion.result.request_id
         del self._completions[request]
+        if self._flying:
+            self._flying.void.add(request)
+            self._flying = self._flying if self._completions else None  # nobody will read it
         self.scheduler.remove(request)
         self._ended.append(request)
         self._requests[request_id].remove(request)

@@ -23,6 +23,7 @@ class Request:
     cached_tokens: int | None = None  # found in the prefix cache at first admission
     request_id: str = ""  # the same for all `n` choices
     error: str | None = None  # set during a step, it ends the request with this cause
+    pending: int = 0  # 1 while the last token is a placeholder for a pick that is in flight
 
     @property
     def length(self) -> int:
@@ -30,8 +31,8 @@ class Request:
 
     @property
     def settled(self) -> int:
-        """How many of `tokens` will not be taken back. Only a drafter's may be."""
-        return len(self.tokens)
+        """How many of `tokens` will stay: all but a placeholder and a drafter's guesses."""
+        return len(self.tokens) - self.pending
 
     @property
     def decoding(self) -> bool:

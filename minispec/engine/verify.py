@@ -41,6 +41,7 @@ class Verification:
         self._work = [item for item in work if item.num_picks]
         self._scored = [item for item in work if item.request.scored is not None]
         self.undecided: list[Request] = []  # after `wait`: there was no time for their masks
+        self.redrawn: list[Request] = []  # after `wait`: their entry of `picks` was `OPEN`
         self._download = download
         self._prompt_summary = torch.empty(0, device=logits.device)
         if self._scored:
@@ -49,7 +50,7 @@ class Verification:
         self._logprobs = _Logprobs(logits, self._work)  # before the penalties change the logits
         adjust(logits, self._work)
         self._picker = Picker(self._work)
-        self._picks = self._picker.pick(logits).where(logits.amax(1).isfinite(), NOT_NUMBERS)
+        self.picks = self._picker.pick(logits).where(logits.amax(1).isfinite(), NOT_NUMBERS)
         self._results = self._fetch()
 
     def ready(self) -> bool:
@@ -69,7 +70,9 @@ class Verification:
     def _settled(self) -> Sequence[np.ndarray]:
         results = self._results.wait()
         if (rows := np.flatnonzero(results[0] == OPEN)).size:
-            self._picker.settle(self._logits, self._picks, rows)
+            owners = [item.request for item in self._work for _ in range(item.num_picks)]
+            self.redrawn = [owners[row] for row in rows]
+            self._picker.settle(self._logits, self.picks, rows)
             return self._fetch().wait()
         return results
 
@@ -77,8 +80,8 @@ class Verification:
         return accepted_path(request.proposal, request.parents, picks)
 
     def _fetch(self) -> Download:
-        summary = self._logprobs.summarise(self._picks)
-        return self._download([self._picks, summary, self._prompt_summary])
+        summary = self._logprobs.summarise(self.picks)
+        return self._download([self.picks, summary, self._prompt_summary])
 
     def _verdicts(self, picks: list[int], summary: np.ndarray) -> list[Verdict]:
         verdicts, first = [], 0

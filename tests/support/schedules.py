@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from minispec.config import DrafterConfig
 from minispec.engine.device import hardware
+from minispec.engine.runner.runner import Runner
 from minispec.engine.text.tokenizer import Tokenizer
 from minispec.spec.policy.builtin import POLICIES
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
@@ -24,6 +25,10 @@ from tests.support.world import Network, World
 
 IDLE_S = 8.0
 MAX_STEPS = 2000
+
+
+class AsynchronousRunner(Runner):
+    asynchronous = True
 
 
 class Schedules:
@@ -80,15 +85,22 @@ class Schedules:
         world = World(self.target, seed, speculative=speculative, **memory)
 
         def add_drafter(connect=False):
-            world.add_drafter(
+            in_flight = seed % 4 == 3  # as on a GPU, and with chains alone, as in a large batch
+            node = world.add_drafter(
                 self.drafter,
                 rng.choice([0.002, 0.01, 0.06]),
-                DrafterConfig(fairness_interval=rng.choice([1, 10]), session_idle_s=IDLE_S),
+                DrafterConfig(
+                    fairness_interval=rng.choice([1, 10]),
+                    session_idle_s=IDLE_S,
+                    max_branches=0 if in_flight else None,
+                ),
                 connect,
                 num_kv_blocks=rng.choice([10, 24, 256]),
                 max_model_len=rng.choice([30, 1024]),
                 max_num_seqs=rng.choice([2, 256]),
             )
+            if in_flight:
+                node.engine.runner.__class__ = AsynchronousRunner
 
         def submit(engine, case):
             name = str(next(world.order))

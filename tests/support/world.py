@@ -93,11 +93,11 @@ class Node:
             self.busy_until = self.clock() + cost(self.step_s, batch)
             return forward(batch)
 
-        def logged(work, counts):
+        def logged(work, *rest):
             if not work[0].tree:
                 for_sessions = isinstance(work[0].request, Session)
                 self.steps.append((for_sessions, sum(len(item.tokens) for item in work)))
-            return compute(work, counts)
+            return compute(work, *rest)
 
         self.engine.compute, self.engine.runner.forward = logged, timed
         name = f"drafter-{next(world.order)}"

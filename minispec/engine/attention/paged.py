@@ -2,40 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from minispec.engine.attention import layout, triton_kernels
+from minispec.engine.attention.tiling import choose_tiling, make_planner, power_of_two
 from minispec.engine.batch import Batch, Move
-from minispec.engine.device.hardware import Gpu, describe_gpu
+from minispec.engine.device.hardware import describe_gpu
 from minispec.engine.device.transfer import upload
 from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm
 from minispec.kvcache import storage
 
-PROGRAMS_PER_PROCESSOR = 4  # contexts are split until there are about this many
 STORE_ROWS = 8  # heads that one program of `rotate_and_store` takes
 MERGE_PROGRAMS = 32  # for each head
-
-
-class Tiling(NamedTuple):
-    """How `attend` is compiled."""
-
-    rows: int  # tokens times the heads that share a KV head
-    slots: int  # read in one turn of its loop
-    warps: int
-    stages: int
-
-
-def choose_tiling(shape: CacheShape, dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    least_rows = _power_of_two(shape.group)
-    if dtype == torch.float32:  # exact products do without the matrix units
-        return Tiling(max(16, least_rows), 32, 4, 1)
-    slots = 64 if gpu.major == 9 and shape.head_dim <= 128 else 32  # more would spill registers
-    return Tiling(max(64, least_rows), slots, 4, 3)
 
 
 class TritonAttention:
@@ -46,15 +28,14 @@ class TritonAttention:
         self.device = kernels.device
         gpu = describe_gpu(self.device)
         self.tiling = choose_tiling(shape, kernels.dtype, gpu)
-        busy_pieces = -(-PROGRAMS_PER_PROCESSOR * gpu.processors // shape.num_kv_heads)
-        self.planner = layout.Planner(block_size, self.tiling.rows // shape.group, busy_pieces)
+        self.planner = make_planner(shape, self.tiling, gpu, block_size)
         size = (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_dim)
         self.cache = storage.allocate(size, kernels.dtype, self.device)
         self.layers = [layer.unbind() for layer in self.cache]  # keys, values
         rows = (self.planner.max_split_pieces * self.planner.tile_tokens, shape.num_heads)
         self._partials = torch.empty((*rows, shape.head_dim), device=self.device)
         self._log_sums = torch.empty(rows, device=self.device)
-        width = max(16, _power_of_two(shape.head_dim))  # the least that `tl.dot` takes
+        width = max(16, power_of_two(shape.head_dim))  # the least that `tl.dot` takes
         self._sizes = {"HEADS": shape.num_heads, "DIM": shape.head_dim, "WIDTH": width}
 
     def move(self, moves: Sequence[Move]) -> None:
@@ -144,7 +125,3 @@ class TritonAttention:
             TILE_TOKENS=self.planner.tile_tokens,
             **self._sizes,
         )
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

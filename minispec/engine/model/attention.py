@@ -45,6 +45,12 @@ class Inputs(NamedTuple):
     positions: torch.Tensor
     attend: Attend
 
+    def with_fed(self, batch: Batch) -> Self:
+        """Fill in the batch's placeholders."""
+        if batch.fed is not None:
+            self.tokens[: batch.num_fed].copy_(batch.fed)
+        return self
+
 
 class Attention(Protocol):
     """A back end. It owns the cache, and so chooses its layout.

@@ -33,7 +33,7 @@ ENDED = "a tensor-parallel rank ended while starting"
 
 # MessagePack has no arrays, and no integers beyond 64 bits: blocks and masks travel as bytes.
 WireSpan = tuple[int, int, bytes, list[tuple[int, int, bytes]]]
-WireBatch = tuple[list[int], list[WireSpan], list[int], list[Move], bool]
+WireBatch = tuple[list[int], list[WireSpan], list[int], list[Move], bool, int]
 
 
 def encode(batch: Batch) -> bytes:
@@ -45,13 +45,13 @@ def encode(batch: Batch) -> bytes:
         ]
         spans.append((span.start, span.end, array("i", span.blocks).tobytes(), views))
     return msgspec.msgpack.encode(
-        (batch.tokens, spans, batch.logit_rows, batch.moves, batch.record_anew)
+        (batch.tokens, spans, batch.logit_rows, batch.moves, batch.record_anew, batch.num_fed)
     )
 
 
 def decode(data: bytes | bytearray) -> Batch:
-    tokens, spans, logit_rows, moves, record_anew = msgspec.msgpack.decode(data, type=WireBatch)
-    batch = Batch(tokens, [], logit_rows, moves, record_anew)
+    tokens, spans, logit_rows, moves, anew, num_fed = msgspec.msgpack.decode(data, type=WireBatch)
+    batch = Batch(tokens, [], logit_rows, moves, anew, num_fed)
     for start, end, blocks, sent in spans:
         views = [View(position, prefix, int.from_bytes(extra)) for position, prefix, extra in sent]
         batch.spans.append(Span(start, end, array("i", blocks), views or None))

@@ -79,14 +79,18 @@ class Replays:
         if len(layout.table) > self._max_blocks:
             return None
         self._write(layout)
-        self._replays[size]()
+        inputs, replay = self._replays[size]
+        inputs.with_fed(batch)
+        replay()
         return size
 
-    def _record(self, forward: Callable[[Inputs], None], size: int, record: Record) -> Pass:
+    def _record(
+        self, forward: Callable[[Inputs], None], size: int, record: Record
+    ) -> tuple[Inputs, Pass]:
         blank = self._blank(size)
         self._write(blank)
         inputs = self._attention.bind(*transfer.unpack(self._inputs, blank))
-        return record(functools.partial(forward, inputs))
+        return inputs, record(functools.partial(forward, inputs))
 
     def _lay_out(self, batch: Batch, size: int) -> Layout:
         """Only the table varies in length. It comes last, so the rest keeps its place."""

@@ -1,8 +1,11 @@
 """What a model's passes should cost on a GPU, from its shape and the card's data sheet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from minispec.engine.model.architecture import Architecture
@@ -13,6 +16,14 @@ class Card(NamedTuple):
     bytes_per_s: float
     flops_per_s: float  # dense, in 16 bits
     link_bytes_per_s: float  # NVLink, one way
+
+    def reached(self, bandwidth_share: float, arithmetic_share: float) -> "Card":
+        """With the rates that an engine gets of the data sheet's."""
+        return self._replace(
+            bytes_per_s=self.bytes_per_s * bandwidth_share,
+            flops_per_s=self.flops_per_s * arithmetic_share,
+            link_bytes_per_s=self.link_bytes_per_s * bandwidth_share,
+        )
 
 
 CARDS = {  # the SXM versions
@@ -42,6 +53,14 @@ class Roofline:
         """Of decoding or verifying, apart from reading the contexts."""
         return self._layers_s(tokens) + self._product_s(self._head, self._head, tokens)
 
+    def batch_s(self, starts: np.ndarray, ends: np.ndarray, logit_rows: int) -> float:
+        """Of a pass that computes these stretches of its sequences, be they prompts or drafts."""
+        new = ends - starts
+        reading_s = ends * self.context_s(1)
+        attention_s = np.maximum(reading_s, self._attention_s(new, starts)).sum()
+        output_s = self._product_s(self._head, self._head, logit_rows) if logit_rows else 0.0
+        return self._layers_s(int(new.sum())) + output_s + float(attention_s)
+
     def context_s(self, tokens: float) -> float:
         """Attention reads a sequence's KV once, however many drafts it verifies."""
         return tokens * self.kv_bytes_per_token / self.card.bytes_per_s
@@ -49,10 +68,9 @@ class Roofline:
     def prefill_s(self, tokens: int, cached: int = 0) -> float:
         """What a prompt adds to passes that run anyway, and so have read the weights."""
         arch, new = self.arch, tokens - cached
-        pairs = new * (cached + (new + 1) / 2)  # of a query and a key at or before it
-        attention = 4 * pairs * arch.num_layers * self._heads * arch.head_dim
-        flops = 2 * new * (self._dense + arch.active_experts * self._expert) + attention
-        return flops / self.card.flops_per_s + self._sums_s(new)
+        flops = 2 * new * (self._dense + arch.active_experts * self._expert)
+        attention_s = float(self._attention_s(new, cached))
+        return flops / self.card.flops_per_s + attention_s + self._sums_s(new)
 
     @cached_property
     def weight_bytes(self) -> float:
@@ -62,6 +80,12 @@ class Roofline:
     @cached_property
     def kv_bytes_per_token(self) -> int:
         return ITEM_BYTES * 2 * self.arch.num_layers * self._kv_heads * self.arch.head_dim
+
+    def _attention_s(self, new: Any, cached: Any) -> Any:
+        """Its arithmetic alone. It takes arrays too."""
+        arch = self.arch
+        pairs = new * (cached + (new + 1) / 2)  # of a query and a key at or before it
+        return pairs * (4 * arch.num_layers * self._heads * arch.head_dim / self.card.flops_per_s)
 
     def _layers_s(self, tokens: int) -> float:
         arch = self.arch
@@ -110,3 +134,9 @@ class Roofline:
     @cached_property
     def _head(self) -> float:
         return self.arch.vocab_size * self.arch.hidden_size / self.ranks
+
+
+def pool_tokens(models: Sequence[Roofline], share: float = MEMORY_SHARE) -> float:
+    """The tokens whose KV, for each of these models, fits beside their weights on one card."""
+    free = share * models[0].card.memory_bytes - sum(model.weight_bytes for model in models)
+    return free / sum(model.kv_bytes_per_token for model in models)

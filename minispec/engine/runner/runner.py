@@ -28,6 +28,7 @@ from minispec.engine.proposer import Proposer
 from minispec.engine.runner import memory
 from minispec.engine.runner.graphs import CudaRecorder, Graphs, Record
 from minispec.engine.runner.limits import Limits, max_picks, model_len
+from minispec.engine.runner.timing import PassCosts, time_passes
 from minispec.engine.states import Seen
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,12 @@ class Runner:
         self.max_picks = max_picks(config)
         self.graphs: Graphs | None = None
         self.recorder: Callable[[], Record] | None = None  # where graphs can be recorded
+        self.costs: PassCosts | None = None  # a CPU's passes take too long to time in advance
         self.seen: Seen | None = None  # of the last pass, while a proposer watches
         self._hidden_layers: tuple[int, ...] = ()
         self._all_logits = False
         self._beside = memory.needs_of(proposers)
-        size = config.tensor_parallel_size
+        size = 1 if config.simulated else config.tensor_parallel_size  # it stands for all ranks
         # Ranks under torchrun meet first, and then download side by side. Our own start only once
         # the download is done.
         self.ranks = ranks or (Ranks.form(config) if launched_rank(size) == 0 else None)
@@ -133,9 +135,13 @@ class Runner:
         with torch._C.DisableTorchFunction(), hardware.current(self.device):
             if batch.moves:
                 self.attention.move(batch.moves)
+            if batch.num_fed:
+                if batch.fed is None:
+                    batch.fed = torch.zeros(batch.num_fed, dtype=torch.long, device=self.device)
+                self.model.shard.sum(batch.fed)  # which hands it to the other ranks
             hidden = self.graphs.run(batch, taps) if self.graphs else None
             if hidden is None:
-                hidden = self.model(*self.attention.prepare(batch), taps)
+                hidden = self.model(*self.attention.prepare(batch).with_fed(batch), taps)
             rows = np.array(batch.logit_rows, np.int64)
             return self.model.logits(hidden.index_select(0, *upload([rows], self.device)))
 
@@ -250,7 +256,17 @@ class Runner:
         batch.add([0], 0, [0], 1)
         self.run_shard(batch)
         torch.cuda.synchronize()
+        self._time_passes(config)
         torch.cuda.empty_cache()  # of the warm-up
+
+    def _time_passes(self, config: EngineConfig) -> None:
+        if not config.drafts_only:
+            self.costs = time_passes(self._seconds, self.limits, self.num_blocks, self.block_size)
+
+    def _seconds(self, batch: Batch) -> float:
+        started_s = time.monotonic()
+        self.download([self.run_shard(batch)[:1, :1]]).wait()
+        return time.monotonic() - started_s
 
     def _smallest(self, value: int) -> int:
         return self.ranks.agree(value) if self.ranks else value

@@ -58,6 +58,11 @@ class Sampler:
         """The key, if a drafter may know it and has a use for it."""
         return self.key if self.exact and not self.greedy else None
 
+    @property
+    def reads_output(self) -> bool:
+        """Whether the host needs the last token to sample the next."""
+        return bool(self.constraint or (self.history and self.history.penalised))
+
     def share_key(self) -> None:
         self.exact = True
 

@@ -1,25 +1,37 @@
 """Drafts for sessions on an engine's model and KV pool: updates in, replies out, and no I/O."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 
 from minispec.api.errors import RequestError
 from minispec.config import DrafterConfig
 from minispec.config.drafter import BRANCHES, GPU_BRANCHES
+from minispec.engine import flight
 from minispec.engine.core import Engine
+from minispec.engine.device.transfer import Download
 from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Status, Update, Updates
 from minispec.spec.drafter.branches import Branches, Tip
 from minispec.spec.drafter.compress import AUTO_RATIO
-from minispec.spec.drafter.guess import guess, to_drafts
+from minispec.spec.drafter.guess import GuessBatch, guess, to_drafts
 from minispec.spec.drafter.guide import Compilations, Guide
 from minispec.spec.drafter.session import Key, Session
 from minispec.spec.drafter.synthetic import spoil
+
+
+class DraftFlight(NamedTuple):
+    """A step that is launched, and whose guesses are not read yet."""
+
+    work: list[Work]  # the items that guess
+    guesses: GuessBatch | None
+    download: Download
+    reads_prompts: bool
 
 
 class Drafter:
@@ -43,6 +55,7 @@ class Drafter:
         self._news: dict[Session, None] = {}  # those that owe their target a reply
         self._trees: dict[Session, None] = {}  # those whose target waits for a tree, or did
         self._refusals: list[tuple[str, Reply]] = []
+        self._flying: DraftFlight | None = None
 
     @property
     def busy(self) -> bool:
@@ -69,6 +82,9 @@ class Drafter:
         self, target: str, message: Updates, vocab_size: int, increments: bool = False
     ) -> None:
         """Nothing is drafted here, so of several waiting updates only the latest is drafted for."""
+        flying, self._flying = self._flying, None
+        if flying:  # an update may take back the tokens that it reads
+            self._land(flying)
         now_s, most_branching = self.engine.clock(), self.spare_rows // 2
         has_users = self.engine.scheduler.busy
         for update in message.updates:
@@ -93,34 +109,20 @@ class Drafter:
         for number in message.release:
             self.end((target, number))
 
-    def step(self, max_prefill_tokens: int | None = None, branches: bool = True) -> bool:
+    def step(
+        self, max_prefill_tokens: int | None = None, branches: bool = True, ahead: bool = False
+    ) -> bool:
         """One more guess for each session that wants one or, failing that, on the best branches.
 
-        Returns whether anything could run.
+        With `ahead`, a GPU's next step is launched before this one is read. Returns whether
+        anything could run.
         """
-        work = self.scheduler.schedule(max_prefill_tokens)
-        if self._trees:
-            work += self._tree_work(work)
-        if not work and branches:
-            work = self._branch_work(self.sessions.values(), self.spare_rows)
-        if not work:
+        flying, self._flying = self._flying, None
+        if not (flying := flying or self._launch_next(max_prefill_tokens, branches)):
             return False
-        self.read_prompts = any(len(w.tokens) > SHORT_CATCH_UP * w.num_picks for w in work)
-        logits = self.engine.compute(work, [item.num_picks for item in work])
-        if not (work := [item for item in work if item.num_picks]):
-            self.engine.runner.download([logits]).wait()  # or steps would pile up on the device
-            return True
-        guesses = guess(logits, work, self.rng)
-        if (rate := self.config.synthetic_acceptance) is not None:
-            guesses = spoil(guesses, rate, logits.shape[1], self.rng)
-        alternatives = self.branching or bool(self._trees)
-        drafts = iter(to_drafts(self.engine.runner.download(guesses).wait(), alternatives))
-        self.counts["guesses"] += len(guesses.ranked)
-        for session in cast(list[Session], [item.request for item in work]):
-            session.extend(drafts)
-            self._news[session] = None
-            if not session.wants_steps:
-                self.scheduler.pause(session)
+        if ahead and self.engine.runner.asynchronous and not self._trees:
+            self._flying = self._launch_behind(flying, max_prefill_tokens)
+        self._land(flying)
         return True
 
     def replies(self) -> dict[str, list[Reply]]:
@@ -139,6 +141,56 @@ class Drafter:
             self._news.pop(session, None)
             self._trees.pop(session, None)
             self.load -= Counter([key[0]])
+
+    def _launch_next(self, max_prefill_tokens: int | None, branches: bool) -> DraftFlight | None:
+        work = self.scheduler.schedule(max_prefill_tokens)
+        if self._trees:
+            work += self._tree_work(work)
+        if not work and branches:
+            work = self._branch_work(self.sessions.values(), self.spare_rows)
+        return self._launch(work) if work else None
+
+    def _launch_behind(
+        self, flying: DraftFlight, max_prefill_tokens: int | None
+    ) -> DraftFlight | None:
+        """Only for plain chains: where a tree or a grammar goes next depends on the guess."""
+        rows = flight.pick_rows(flying.work, self.scheduler.running)
+        sessions = cast(Collection[Session], rows)
+        if not (flying.guesses and rows) or any(
+            s.guide or s.verifying is not None for s in sessions
+        ):
+            return None
+        with flight.placeholders(s for s in sessions if len(s.guesses) + 1 < s.ahead):
+            if not (work := self.scheduler.schedule(max_prefill_tokens)):
+                return None
+            return self._launch(work, flight.feed(work, rows, flying.guesses.ranked[:, 0]))
+
+    def _launch(self, work: list[Work], fed: torch.Tensor | None = None) -> DraftFlight:
+        download = self.engine.runner.download
+        reads = any(len(w.tokens) > SHORT_CATCH_UP * w.num_picks for w in work)
+        logits = self.engine.compute(work, [item.num_picks for item in work], fed)
+        if not (work := [item for item in work if item.num_picks]):
+            return DraftFlight(work, None, download([logits]), reads)
+        guesses = guess(logits, work, self.rng)
+        if (rate := self.config.synthetic_acceptance) is not None:
+            guesses = spoil(guesses, rate, logits.shape[1], self.rng)
+        return DraftFlight(work, guesses, download(guesses), reads)
+
+    def _land(self, flying: DraftFlight) -> None:
+        self.read_prompts = flying.reads_prompts
+        arrays = flying.download.wait()  # even without guesses, or steps would pile up
+        if not flying.guesses:
+            return
+        drafts = iter(to_drafts(arrays, alternatives=self.branching or bool(self._trees)))
+        self.counts["guesses"] += len(flying.guesses.ranked)
+        for session in cast(list[Session], [item.request for item in flying.work]):
+            if self.sessions.get(session.key) is not session:  # it ended with one row in flight
+                next(drafts)
+                continue
+            session.extend(drafts)
+            self._news[session] = None
+            if not session.wants_steps:
+                self.scheduler.pause(session)
 
     def _tree_work(self, beside: list[Work]) -> list[Work]:
         """The trees that targets wait for grow in the same pass as the chains."""

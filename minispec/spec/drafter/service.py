@@ -39,14 +39,21 @@ class DraftService:
         users_turn = users_waiting and self._streak >= self.config.fairness_interval
         started_s = engine.clock()
         may_branch = not users_waiting or self._streak < SPARE_STEPS
-        if not users_turn and drafter.step(chunk if live or users_waiting else None, may_branch):
+        limit = chunk if live or users_waiting else None
+        if not users_turn and drafter.step(limit, may_branch, ahead=not users_waiting):
             self._streak += 1
             self._reply(engine.clock() - started_s)
             return []
         if not users_turn:
             self._reply(0.0)
         self._streak = 0
-        return engine.step(chunk if drafter.sessions else None) if users_waiting else []
+        if not users_waiting:
+            return []
+        if drafter.sessions:  # a second step in flight would make their next guesses wait
+            return engine.step(chunk)
+        results: list[RequestOutput] = []
+        engine.step_overlapped(results.extend)
+        return results
 
     def close(self) -> None:
         """Say goodbye to the targets. The server's own users are still served."""

@@ -55,7 +55,7 @@ class Session(Request):
 
     @property
     def settled(self) -> int:
-        return len(self.tokens) - len(self.guesses)
+        return len(self.tokens) - len(self.guesses) - self.pending
 
     @property
     def unread(self) -> int:

@@ -22,6 +22,7 @@ NOT_FOR_HEADS = (
     "threads",
     "gpu_memory_utilization",
     "synthetic_acceptance",
+    "simulated_gpu",
     "simulated_pass_ms",
     "block_size",
     "max_model_len",
@@ -81,8 +82,8 @@ def _check_settings(
         raise ConfigError(f"{head}, which reads its target's states: its method cannot be remote")
     if speculative.method not in ("draft_model", *kinds):
         raise ConfigError(f"{head}, but method is {speculative.method}")
-    if target.simulated_pass_ms:
-        raise ConfigError(f"{head}, and a target with simulated_pass_ms has no states for it")
+    if target.simulated:
+        raise ConfigError(f"{head}, and a simulated target has no states for it")
     if speculative.device and hardware.choose_device(speculative.device) != device:
         raise ConfigError(f"{head}, which runs beside its target: drop the draft device")
     for name in NOT_FOR_HEADS:

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from minispec.spec.policy.plan import Measurements
 MANY_PROPOSALS = 256
 FIRST_ANSWER_TOKENS = 32  # expected of an answer, until some have ended
 GROWN_SPEEDUP = 1.25  # at most this is expected of a batch that has just more than doubled
+WARM_UP_WEIGHT = 3  # a timing at warm-up counts as this many passes, since nothing disturbs it
 CAP_STEPS = 4
 CAP_FLOOR_S = 0.06
 
@@ -48,6 +49,8 @@ class Meter:
         self.accepted_length = Average(0.05, value=1 + num_drafts / 2, samples=2)
         self.costs = CostCurve()
         self.padded: Callable[[Any], Any] = lambda tokens: tokens  # to what the device computes
+        self.context_tokens = 0  # of the sequences in this round's pass
+        self._context_token_s = 0.0  # where it is not known, the curve's level follows the contexts
         self.calibration = Calibration()
         self.matches = MatchRecord()
         self.answer_tokens = Average(0.2, FIRST_ANSWER_TOKENS, samples=1)
@@ -64,9 +67,20 @@ class Meter:
         self._longest: int | None = None
         self._prompt_tokens = deque([0] * 5, maxlen=5)  # beside the decoding of the last passes
 
+    def start_from(self, by_tokens: Mapping[int, float], context_token_s: float) -> None:
+        """Take the costs that were timed at warm-up."""
+        self._context_token_s = context_token_s
+        for tokens, seconds in [*by_tokens.items()] * WARM_UP_WEIGHT:
+            self.costs.add(int(self.padded(tokens)), seconds)
+
     def pass_s(self, tokens: Any) -> Any:
         """The time of a pass by its tokens, or 0 before the first. It takes arrays too."""
-        return self.costs(self.padded(tokens))
+        return self.costs(self.padded(tokens)) + self._context_s
+
+    @property
+    def _context_s(self) -> float:
+        """Drafts add nothing to it, so long contexts make them cheaper than they would seem."""
+        return self.context_tokens * self._context_token_s
 
     def record(
         self,
@@ -89,7 +103,7 @@ class Meter:
         recent = sorted(itertools.chain(*self._lengths))
         self._longest = recent[-len(recent) // 20] if len(recent) >= MANY_PROPOSALS else None
         self._prompt_tokens.append(prompt_tokens)
-        self.costs.add(int(self.padded(tokens)), seconds)
+        self.costs.add(int(self.padded(tokens)), max(seconds - self._context_s, seconds / 10))
         self.calibration.fade()
         pass_s, decoding_s, plain_s = self.pass_s(
             np.array([tokens, tokens - prompt_tokens, tokens - drafted])

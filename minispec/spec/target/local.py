@@ -44,7 +44,7 @@ class LocalProposer(Round):
         stepped, enough, counts = True, False, self.drafter.counts
         while stepped and not enough:
             started_s, guesses = self.clock(), counts["guesses"]
-            if stepped := self.drafter.step():
+            if stepped := self.drafter.step(ahead=timeout_s == math.inf):
                 self._record_step(started_s)
             enough = timeout_s < math.inf and counts["guesses"] > guesses
         self._take_replies()

@@ -5,7 +5,7 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -54,12 +54,15 @@ class Round(Proposer, ABC):
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
         self._unlearnt: list[tuple[Step, list[Judged], list[JudgedTree], float]] = []  # time spent
         self._trees: dict[Request, tuple[Offer, int]] = {}  # offered, and after how many tokens
+        self._running: Iterable[Request] = ()
         self._max_model_len = self._max_drafts = self._max_tokens = sys.maxsize
         self._asynchronous = False  # the host is free during a pass, so work is put off until then
         self._waited_s = 0.0
 
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
+        if engine.runner.costs:
+            self.meter.start_from(*engine.runner.costs)
         self.trace.attach(engine)
         if engine.config.made_up:
             self.real_text = False
@@ -68,6 +71,7 @@ class Round(Proposer, ABC):
         scheduler = engine.scheduler  # a cycle with the engine would keep its memory for longer
         self._max_drafts, self._max_tokens = scheduler.max_drafts, scheduler.max_tokens
         self.num_decoding = lambda: scheduler.num_decoding
+        self._running = scheduler.running
 
     def propose(self, requests: Sequence[Request]) -> None:
         for timeout_s in self.run(requests):
@@ -77,6 +81,7 @@ class Round(Proposer, ABC):
         """Set the proposals. Each value is a wait: go on after that long, or when drafts come."""
         self.plan, self._waited_s, self._sitting_out = PLAIN, 0.0, set()
         self._trees = {}
+        self.meter.context_tokens = sum([request.table.computed for request in self._running])
         if not (sessions := self._place(requests)):
             return
         started_s = self.clock()

@@ -30,7 +30,7 @@ class Trace:
         self._losing = False
 
     def attach(self, engine: "Engine") -> None:
-        if engine.config.simulated_pass_ms:
+        if engine.config.simulated:
             self.labels["simulated"] = True
 
     def round(self, step: "Step", **fields: Any) -> None:

@@ -61,7 +61,10 @@ def test_replays_equal_eager_passes_of_another_back_end(model):
         first = batch.spans[0].blocks[0] * 16
         batch.moves = [Move(2000, first), Move(first, 2000)]
         del batch.logit_rows[1:2]
-        torch.testing.assert_close(graphed.forward(batch), eager.forward(batch), atol=1e-4, rtol=0)
+        expected = eager.forward(batch)
+        batch.num_fed, batch.fed = 1, torch.tensor(batch.tokens[:1])
+        batch.tokens[0] = 0
+        torch.testing.assert_close(graphed.forward(batch), expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(as_sdpa_keeps_it(), eager.attention.cache)
     assert len(replays) == 4 and len(set(replays)) == 3
 

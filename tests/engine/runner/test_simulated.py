@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from minispec import LLM, ConfigError, Proposer
+from minispec import LLM, ConfigError, Draft, Proposer
 from minispec.config import EngineConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import collector
@@ -20,6 +20,7 @@ from minispec.spec.drafter.synthetic import spoil
 from tests.support.engines import greedy, token_ids
 
 MODEL = Path(__file__).parents[3] / "tools" / "configs" / "simulated"
+LARGE, SMALL = MODEL.with_name("Qwen3-32B"), MODEL.with_name("Qwen3-0.6B")
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_the_sampler_is_the_real_one(clock):
 
 
 def test_text_is_reported_during_the_next_pass_but_step_returns_its_own(clock):
-    with LLM(MODEL, simulated_pass_ms="20") as llm:
+    with LLM(MODEL, Idle(), simulated_pass_ms="20") as llm:
         engine, reports = llm.engine, []
         result = engine.add_request("a", [5], greedy(4))
         assert engine.step() == [result] and len(result.outputs[0].pieces) == 1
@@ -92,8 +93,12 @@ def test_a_bad_curve_is_named(curve):
         LLM(MODEL, simulated_pass_ms=curve)
 
 
+class Idle(Proposer):
+    """Any proposer makes a step wait for the one before."""
+
+
 def test_first_tokens_and_ends_are_not_put_off(clock):
-    with LLM(MODEL, simulated_pass_ms="20") as llm:
+    with LLM(MODEL, Idle(), simulated_pass_ms="20") as llm:
         short, long = (llm.engine.add_request(str(n), [5], greedy(n)) for n in (2, 9))
         for written in ([1, 1], [2, 1]):
             llm.engine.step_overlapped(lambda results: None)
@@ -121,3 +126,75 @@ def test_an_engine_that_was_dropped_unclosed_leaves_the_gpu_to_the_next(request)
     del engine
     memory.forget_closed_engines(torch.device("cuda"))
     assert runner() is None
+
+
+# Qwen3-32B on an H200, by hand from the model card and the data sheet.
+LAYER_WEIGHTS, OUTPUT_WEIGHTS, KV_BYTES = 31.206e9, 151_936 * 5120, 64 * 2 * 8 * 128 * 2
+BYTES_PER_S, FLOPS = 0.8 * 4.8e12, 0.6 * 989e12
+
+
+@pytest.mark.parametrize(("batch", "prompt"), [(1, 8), (32, 100), (4, 2000)])
+def test_a_simulated_card_prices_weights_and_contexts(clock, batch, prompt):
+    def product_s(weights, rows):
+        return max(2 * weights / BYTES_PER_S, 2 * weights * rows / FLOPS)
+
+    fixed_s = 64 * 50e-6 + product_s(OUTPUT_WEIGHTS, batch)
+    attention_s = max(prompt * KV_BYTES / BYTES_PER_S, 2 * prompt**2 * 64 * 64 * 128 / FLOPS)
+    prefill_s = fixed_s + product_s(LAYER_WEIGHTS, batch * prompt) + batch * attention_s
+    decode_s = fixed_s + product_s(LAYER_WEIGHTS, batch) + batch * prompt * KV_BYTES / BYTES_PER_S
+    with LLM(LARGE, simulated_gpu="h200", enable_prefix_caching=False) as llm:
+        llm.generate([[150_000] * prompt] * batch, greedy(11), use_tqdm=False)
+        assert llm.engine.pool.num_blocks * 16 == pytest.approx(265_600, rel=0.02)
+    assert clock.now == pytest.approx(prefill_s + 10 * decode_s, rel=0.002)
+
+
+def test_the_device_does_not_wait_for_the_host_between_plain_steps(clock):
+    with LLM(MODEL, simulated_pass_ms="20") as llm:
+        llm.engine.add_request("a", [5], greedy(10))
+        while llm.engine.has_unfinished_requests():
+            llm.engine.step_overlapped(lambda results: None)
+            clock.sleep(0.015)
+    assert clock.now == pytest.approx(10 * 0.020 + 0.015, abs=1e-3)
+
+
+def test_a_simulated_card_takes_every_token_of_the_real_vocabulary(clock):
+    class Drawn(Proposer):
+        def propose(self, requests):
+            for request in requests:
+                request.proposal = [Draft(150_000, [150_000], [1.0])]
+
+    with LLM(LARGE, Drawn(), simulated_gpu="h100") as llm:
+
+        def tokens(**params):
+            return token_ids(llm.generate([[140_000] * 3], greedy(3, **params), use_tqdm=False))[0]
+
+        assert tokens(logit_bias={150_001: 100}) == [150_001] * 3
+        assert tokens(prompt_logprobs=1) == tokens(temperature=1) == [PREFERRED_TOKEN] * 3
+
+
+def test_a_draft_model_follows_its_target_onto_the_card_and_shares_its_memory(clock):
+    with LLM(LARGE, {"model": SMALL, "policy": "ordinary"}, simulated_gpu="h200") as llm:
+        llm.generate([5], greedy(9), use_tqdm=False)
+        engine, drafter = llm.engine, llm.engine.proposer.drafter.engine
+        assert engine.stats.speculation.accepted and drafter.runner.busy_s
+    free = 0.9 * 141 * 2**30 - 65.52e9 - 1.19e9
+    tokens = pytest.approx(free / (KV_BYTES * (64 + 28) / 64), rel=0.01)
+    assert engine.pool.num_blocks * 16 == drafter.pool.num_blocks * 16 == tokens
+
+
+def test_a_model_too_large_for_the_card_needs_more_ranks(clock):
+    largest = MODEL.with_name("Qwen3-235B-A22B")
+    with pytest.raises(ConfigError, match="no room.*raise --tensor-parallel-size"):
+        LLM(largest, simulated_gpu="h200")
+    with LLM(largest, simulated_gpu="h200", tensor_parallel_size=8) as llm:
+        assert token_ids(llm.generate([5], greedy(2), use_tqdm=False)) == [[PREFERRED_TOKEN] * 2]
+
+
+@pytest.mark.parametrize("context", [100, 4000])
+def test_a_policy_knows_a_passs_cost_before_the_first_request(clock, context):
+    with LLM(LARGE, {"model": SMALL}, simulated_gpu="h200") as llm:
+        meter, roofline = llm.engine.proposer.meter, llm.engine.runner.roofline
+    meter.context_tokens, starts = 32 * context, np.full(32, context)
+    for each in (1, 4, 8, 16):
+        priced_s = roofline.batch_s(starts, starts + each, 32 * each)
+        assert meter.pass_s(32 * each) == pytest.approx(priced_s, rel=0.05)

@@ -171,9 +171,9 @@ def test_branches_give_way_to_the_drafters_own_users(models):
         results = [node.engine.add_request(str(i), [5], greedy(400)) for i in range(users)]
         sizes = [0]
 
-        def measured(work, counts, compute=node.engine.compute, sizes=sizes):
+        def measured(work, *rest, compute=node.engine.compute, sizes=sizes):
             sizes.append(sum(item.num_picks for item in work if item.tree))
-            return compute(work, counts)
+            return compute(work, *rest)
 
         node.engine.compute = measured
         speedup(world, count=60)

@@ -1,0 +1,57 @@
+"""Launches a step behind one that is still in flight, so that the device never waits for the host.
+
+The new step's tokens are the old one's picks, which only the device knows yet. Each request gets a
+placeholder while the step is scheduled, and the device fills it in.
+"""
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from minispec.engine.device.transfer import upload
+from minispec.engine.request import Request
+from minispec.engine.work import Work
+
+
+def pick_rows(
+    flying: Sequence[Work], running: Container[Request], void: Container[Request] = ()
+) -> dict[Request, int]:
+    """Each request's row of the picks. There are none if the next step needs any on the host."""
+    rows, row = {}, 0
+    for item in flying:
+        request = item.request
+        if request.scored is not None or item.tree or item.num_picks > 1:
+            return {}
+        if item.num_picks and request not in void:
+            if request.sampler.reads_output or request not in running:
+                return {}
+            rows[request] = row
+        row += item.num_picks
+    return rows
+
+
+@contextlib.contextmanager
+def placeholders(requests: Iterable[Request]) -> Iterator[None]:
+    requests = list(requests)
+    for request in requests:
+        request.tokens.append(0)
+        request.pending = 1
+    try:
+        yield
+    finally:
+        for request in requests:
+            request.tokens.pop()
+            request.pending = 0
+
+
+@torch.inference_mode()
+def feed(work: list[Work], rows: Mapping[Request, int], picks: torch.Tensor) -> torch.Tensor:
+    """Put the items with a placeholder first, and return their tokens for `Batch.fed`.
+
+    A pick that is no token gives token 0. The row that reads it is void.
+    """
+    work.sort(key=lambda item: -item.request.pending)
+    index = np.array([rows[item.request] for item in work if item.request.pending], np.int64)
+    return picks.index_select(0, *upload([index], picks.device)).clamp_(min=0)

@@ -63,7 +63,7 @@ class RuledVerification(Verification):
                 and picks[rows.start] != NOT_NUMBERS
             ):
                 self._apply_rule(item, self._logits[rows], picks[rows])
-        self.picks.copy_(upload([picks], self._picks.device)[0])
+        self.picks.copy_(upload([picks], self.picks.device)[0])
         return self._fetch().wait()  # with the logprobs of the rule's tokens
 
     def _accepted(self, request: Request, picks: Sequence[int]) -> Sequence[int]:

@@ -114,6 +114,8 @@ class Engine:
         """Take drafts from `proposer`, in place of the present one."""
         if self._flying:
             self._advance(None, meanwhile=lambda: None)
+            for completion, *_ in self._urgent:  # no step may be coming to do it
+                completion.write()
         self._ended += self._completions
         self._release_ended()
         self.proposer.close()
@@ -223,9 +225,14 @@ class Engine:
     ) -> None:
         flying, self._flying = self._flying, None
         if flying := flying or self._launch_next(max_prefill_tokens):
-            if ahead and self.runner.asynchronous and type(self.proposer) is Proposer:
-                self._flying = self._launch_behind(flying)
-            step = self._land(flying, meanwhile)
+            try:
+                self._flying = self._launch_behind(flying) if ahead else None
+                step = self._land(flying, meanwhile)
+            except BaseException:
+                self._flying = None  # it builds on tokens that are lost
+                for item in flying.work:
+                    item.request.table.rollback(len(item.request.tokens) - 1)
+                raise
             self._release_ended()
             self.proposer.observe(step)
         if not self._requests:
@@ -241,6 +248,9 @@ class Engine:
 
     def _launch_behind(self, flying: Flight) -> Flight | None:
         """A request that turns out to have ended wastes one row."""
+        is_plain = type(self.proposer) is Proposer and self.acceptance_rule is None
+        if not (is_plain and self.runner.asynchronous):
+            return None
         if not (rows := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
             return None
         with flight.placeholders(request for request in rows if request.room > 0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minispec import LLM, Proposer
-from minispec.config import DrafterConfig
+from minispec.config import DrafterConfig, EngineConfig
 from minispec.engine.runner.runner import Runner
 from minispec.engine.sampling import picks
 from tests.support.engines import (
@@ -128,6 +128,44 @@ def test_a_proposer_may_take_over_with_a_step_in_flight(target):
     while engine.has_unfinished_requests():
         engine.step_overlapped(len)
     assert token_ids([result]) == [expected] and engine.stats.speculation.accepted
+
+
+def test_a_new_proposer_leaves_no_last_token_unwritten(target):
+    engine = make_engine(target)
+    result = engine.add_request("a", PROMPTS[0], greedy(2))
+    engine.step_overlapped(len)
+    engine.use(Proposer())
+    assert result.finished and token_ids([result]) == [reference_greedy(target, PROMPTS[0], 2)]
+
+
+def test_the_next_step_reads_the_token_of_an_acceptance_rule(target):
+    with LLM(target, **EXACT) as llm:
+        llm.engine.acceptance_rule = lambda trial: ([], 5)
+        [result] = llm.generate(PROMPTS[0], greedy(9), use_tqdm=False)
+        llm.engine.acceptance_rule, longer = None, PROMPTS[0] + [5] * 9
+        [after] = llm.generate(longer, greedy(4), use_tqdm=False)  # from the prefix cache
+    assert token_ids([result, after]) == [[5] * 9, reference_greedy(target, longer, 4)]
+
+
+def test_steps_go_on_after_one_that_broke_off(target):
+    def fail(results):
+        raise KeyboardInterrupt
+
+    engine = make_engine(target)
+    result = engine.add_request("a", PROMPTS[1], greedy(12))
+    for _ in range(3):
+        engine.step_overlapped(len)
+        with pytest.raises(KeyboardInterrupt):
+            engine.step_overlapped(fail)
+    while engine.has_unfinished_requests():
+        engine.step_overlapped(len)
+    assert token_ids([result]) == [reference_greedy(target, PROMPTS[1], 12)]
+
+
+def test_the_warm_up_times_passes_that_the_model_can_run(target):
+    runner = make_engine(target, num_kv_blocks=7, max_num_seqs=5, max_model_len=30).runner
+    runner._time_passes(EngineConfig(target))
+    assert list(runner.costs.by_tokens) == [1, 16, 64, 91, 128]
 
 
 @pytest.mark.parametrize("blocks", [28, 256])

@@ -261,7 +261,8 @@ class Runner:
 
     def _time_passes(self, config: EngineConfig) -> None:
         if not config.drafts_only:
-            self.costs = time_passes(self._seconds, self.limits, self.num_blocks, self.block_size)
+            sizes = self.num_blocks, self.block_size, self.arch.vocab_size
+            self.costs = time_passes(self._seconds, self.limits, *sizes)
 
     def _seconds(self, batch: Batch) -> float:
         started_s = time.monotonic()

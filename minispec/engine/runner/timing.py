@@ -17,18 +17,26 @@ class PassCosts(NamedTuple):
 
 
 def time_passes(
-    seconds: Callable[[Batch], float], limits: Limits, num_blocks: int, block_size: int
+    seconds: Callable[[Batch], float],
+    limits: Limits,
+    num_blocks: int,
+    block_size: int,
+    vocab_size: int,
 ) -> PassCosts:
     """The pool must be empty: these passes write to it."""
 
     def least(batch: Batch) -> float:
         return min(seconds(batch), seconds(batch))
 
+    def token(row: int) -> int:
+        return 7919 * row % vocab_size  # equal tokens would all go to the same few experts
+
     def short(tokens: int) -> Batch:
         batch, each = Batch(), -(-tokens // limits.seqs)
         for first in range(0, tokens, each):
             count = min(each, tokens - first)
-            batch.add([0] * count, 0, [0] * -(-count // block_size), count)
+            ids = [token(row) for row in range(first, first + count)]
+            batch.add(ids, 0, [0] * -(-count // block_size), count)
         return batch
 
     largest = min(limits.graph_tokens, limits.seqs * limits.model_len)
@@ -37,6 +45,6 @@ def time_passes(
     width = min(-(-min(CONTEXT, limits.model_len) // block_size), num_blocks // sequences)
     length, long = min(width * block_size, limits.model_len), Batch()
     for index in range(sequences):
-        long.add([0], length - 1, range(index * width, (index + 1) * width), 1)
+        long.add([token(index)], length - 1, range(index * width, (index + 1) * width), 1)
     extra_s = least(long) - least(short(sequences))
     return PassCosts(by_tokens, max(0.0, extra_s) / (sequences * length))

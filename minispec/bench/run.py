@@ -72,7 +72,9 @@ def benchmark_parser(parser: Parser | None = None, **options: Any) -> Parser:
     parser.add_config(RunConfig)
     add_workload_flags(parser)
     # --seed is the workload's, and a simulation goes through --target-ms.
-    parser.add_config(EngineConfig, without=["seed", "simulated_pass_ms"], threads=1)
+    parser.add_config(
+        EngineConfig, without=["seed", "simulated_gpu", "simulated_pass_ms"], threads=1
+    )
     parser.add_config(SpeculativeConfig, without=SET_BY_THE_BENCH)
     return parser
 

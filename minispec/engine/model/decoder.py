@@ -63,12 +63,7 @@ class Decoder:
         """The hidden states [tokens, hidden] of a flat batch."""
         hidden = self.embed(tokens)
         rotation = rotation_at(positions, self.frequencies, self.arch.rope_scale)
-        for layer in self.layers:
-            if taps:
-                taps.take(layer.index, hidden)
-            layer(hidden, rotation, attend)
-        if taps:
-            taps.take(len(self.layers), hidden)
+        run_layers(self.layers, hidden, rotation, attend, taps)
         return hidden
 
     def empty_taps(self, layers: Sequence[int], tokens: int) -> Taps | None:
@@ -140,7 +135,7 @@ class Layer:
             )
             return torch.cat([pair_up(q, dim), pair_up(k, dim), v])
 
-        self.attention_norm = kernels.norm(read("input_layernorm.weight", hidden), eps)
+        self.attention_norm = kernels.add_and_norm(read("input_layernorm.weight", hidden), eps)
         self.qkv = kernels.linear(
             qkv("weight", inputs or hidden), qkv("bias") if arch.qkv_bias else None
         )
@@ -156,18 +151,36 @@ class Layer:
             read("self_attn.o_proj.weight", hidden, arch.num_heads * dim, part=columns),
             read("self_attn.o_proj.bias", hidden) if arch.output_bias and shard.rank == 0 else None,
         )
-        self.mlp_norm = kernels.norm(read("post_attention_layernorm.weight", hidden), eps)
+        self.mlp_norm = kernels.add_and_norm(read("post_attention_layernorm.weight", hidden), eps)
         build = Mixture if index in arch.expert_layers else dense_mlp
         self.mlp = build(arch, weights, kernels, shard, f"{prefix}.mlp")
 
-    def __call__(self, hidden: torch.Tensor, rotation: torch.Tensor, attend: Attend) -> None:
-        self.add_residuals(hidden, self.attention_norm(hidden), rotation, attend)
-
-    def add_residuals(
+    def __call__(
         self, hidden: torch.Tensor, inputs: torch.Tensor, rotation: torch.Tensor, attend: Attend
-    ) -> None:
-        """Add to `hidden` the attention over `inputs`, and then the MLP."""
+    ) -> torch.Tensor:
+        """Add to `hidden` the attention over `inputs`. Returns the MLP's update, not yet added."""
         qkv = self.qkv(inputs).view(-1, self.qkv_heads, self.dim)
         attended = attend(self.index, qkv, self.qk_norm, rotation)
-        hidden += self.shard.sum(self.output(attended))
-        hidden += self.shard.sum(self.mlp(self.mlp_norm(hidden)))
+        normed = self.mlp_norm(hidden, self.shard.sum(self.output(attended)))
+        return self.shard.sum(self.mlp(normed))
+
+
+def run_layers(
+    layers: Sequence[Layer],
+    hidden: torch.Tensor,
+    rotation: torch.Tensor,
+    attend: Attend,
+    taps: Taps | None = None,
+) -> None:
+    """In place. A layer's last update is added by the next layer's norm, which saves a kernel."""
+    update = None
+    for layer in layers:
+        inputs = layer.attention_norm(hidden, update)
+        del update  # or it would add to the MLP's peak of memory
+        if taps:
+            taps.take(layer.index, hidden)
+        update = layer(hidden, inputs, rotation, attend)
+    if update is not None:
+        hidden += update
+    if taps:
+        taps.take(len(layers), hidden)

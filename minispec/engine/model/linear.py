@@ -9,17 +9,23 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 
-from minispec.api.errors import ConfigError
+from minispec.api.errors import ConfigError, first_line
+from minispec.engine.device import hardware
 from minispec.engine.model.basis import Basis
 
 log = logging.getLogger(__name__)
 
 Linear = Callable[[torch.Tensor], torch.Tensor]  # [tokens, in] -> [tokens, out]
+# Adds an update, if there is one, to the residual stream in place, and returns the stream's norm.
+AddAndNorm = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,11 @@ class Kernels:
     device: torch.device
     dtype: torch.dtype  # of activations and the KV cache
     packing: str | None = None  # how weights are kept, if not in `dtype`: float16 or int8
+
+    @functools.cached_property
+    def fused(self) -> ModuleType | None:
+        """`fused.py`, where it can run. It imports Triton, which PyTorch's CPU builds lack."""
+        return import_module("minispec.engine.model.fused") if _runs_triton(self.device) else None
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.dtype == torch.float16 and _overflows_float16(tensor):
@@ -47,6 +58,19 @@ class Kernels:
         scaled, floor = weight * size**0.5, torch.tensor((size * eps) ** 0.5)
         norm = torch.linalg.vector_norm
         return lambda x: torch.div(x, norm(x, 2, -1, True).hypot_(floor)).mul_(scaled)
+
+    def add_and_norm(self, weight: torch.Tensor, eps: float) -> AddAndNorm:
+        weight = self.place(weight).contiguous()
+        norm, fused = self.norm(weight, eps), self.fused
+
+        def run(hidden: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
+            if update is None:
+                return norm(hidden)
+            if fused:
+                return cast(torch.Tensor, fused.add_and_norm(hidden, update, weight, eps))
+            return norm(hidden.add_(update))
+
+        return run
 
     def linear(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False
@@ -85,6 +109,17 @@ def has_packed_kernels() -> bool:
     try:
         _pack_float16(torch.ones(8, 8), None)(torch.ones(1, 8))
     except (AttributeError, RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
+def _runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or not find_spec("triton") or hardware.describe_gpu(device).major < 8:
+        return False
+    try:  # This builds Triton's driver. A machine with no C compiler can still serve, with sdpa.
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:
+        log.warning("using PyTorch's slower kernels, as Triton cannot start: %s", first_line(error))
         return False
     return True
 

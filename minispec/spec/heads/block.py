@@ -14,6 +14,7 @@ from minispec.engine.attention.backends import BackendChoice
 from minispec.engine.batch import Batch, View
 from minispec.engine.device.transfer import Download, upload
 from minispec.engine.model.attention import Inputs
+from minispec.engine.model.decoder import run_layers
 from minispec.engine.model.linear import Kernels
 from minispec.engine.request import Request
 from minispec.engine.runner.runner import Runner
@@ -84,9 +85,7 @@ class BlockHead(Head):
     def _forward(self, width: int, inputs: Inputs, draws: Draws | None) -> Sequence[torch.Tensor]:
         config = self.config
         hidden = self.vocabulary.embed(inputs.tokens) * config.embedding_scale
-        rotation = self._rotation(inputs.positions)
-        for layer in self.layers:
-            layer(hidden, rotation, inputs.attend)
+        run_layers(self.layers, hidden, self._rotation(inputs.positions), inputs.attend)
         slots = self.norm(hidden).view(-1, config.block_size, hidden.shape[1])
         slots = slots[:, config.first_slot :][:, : self._depth]
         if not self._sequential:

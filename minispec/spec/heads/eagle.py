@@ -113,7 +113,7 @@ class EagleHead(Head):
         normed = self._hidden_norm(state.flatten(0, 1))
         joined = self._join(tokens.flatten(), normed)
         hidden = normed if self.config.norm_before_residual else state.flatten(0, 1).clone()
-        self._layer.add_residuals(hidden, joined, self._rotation(inputs.positions), inputs.attend)
+        hidden += self._layer(hidden, joined, self._rotation(inputs.positions), inputs.attend)
         output = self.norm(hidden)
         next_state = (output if self.config.norm_output else hidden).view_as(state)
 
@@ -131,7 +131,8 @@ class EagleHead(Head):
         return self.fc(taps.flatten(1))
 
     def _join(self, tokens: torch.Tensor, normed: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self._layer.attention_norm(self.vocabulary.embed(tokens)), normed], 1)
+        embedded = self._layer.attention_norm(self.vocabulary.embed(tokens), None)
+        return torch.cat([embedded, normed], 1)
 
 
 class LevelBatches:

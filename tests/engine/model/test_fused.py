@@ -1,0 +1,87 @@
+"""The fused kernels, in Triton's interpreter. It truncates to bfloat16, so float16 stands in."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+from minispec.engine.device import hardware
+from minispec.engine.device.hardware import Gpu
+from minispec.engine.model import fused, linear
+from minispec.engine.model.linear import Kernels
+from tests.spec.heads.support import head_files, record_proposals, save_head, tokens_of, use_head
+from tests.support.engines import all_logits, generate, greedy, make_engine, random_prompts
+from tests.support.models import MOE, reference, save_model
+
+DTYPES = [torch.float32, torch.float16]
+
+
+def random(*shape, dtype, seed=0):
+    return (3 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).to(dtype)
+
+
+def assert_rounds_as(found, exact):
+    """In 16 bits, a rounding too many or too few would change about a quarter of the numbers."""
+    expected = exact.to(found.dtype)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    if found.dtype == torch.float16:
+        assert (found.nan_to_num() != expected.nan_to_num()).sum() <= found.numel() / 100
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "size"), [(0, 64), (1, 64), (4, 100), (4, 5120)])
+def test_add_and_norm(dtype, tokens, size):
+    hidden, weight = random(tokens, size, dtype=dtype), random(size, dtype=dtype, seed=1)
+    update = random(size, tokens, dtype=dtype, seed=2).T
+    hidden[1:2] *= 1000  # its squares overflow float16
+    hidden[2:3] = update[2:3] = 1e-3  # eps matters
+    hidden[3:, 5] = torch.nan
+    total = (hidden + update).double()
+    exact = total / (total.square().mean(1, keepdim=True) + 1e-5).sqrt() * weight
+    twin = Kernels(hidden.device, dtype).add_and_norm(weight, 1e-5)(hidden.clone(), update)
+    assert_rounds_as(twin, exact)
+    assert_rounds_as(fused.add_and_norm(hidden, update, weight, 1e-5), exact)
+    torch.testing.assert_close(hidden.double(), total, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{"model_type": "llama", "attention_bias": True, "mlp_bias": True}, MOE], ids=str
+)
+def test_logits_and_taps_match_transformers(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(Kernels, "fused", fused)
+    folder, [tokens] = save_model(tmp_path, tokenizer=False, **options), random_prompts([7])
+    engine = make_engine(folder)
+    engine.runner.watch(SimpleNamespace(hidden_layers=[0, 1], wants_logits=False))
+    with torch.inference_mode():
+        expected = reference(folder)(torch.tensor([tokens]), output_hidden_states=True)
+    torch.testing.assert_close(all_logits(engine, tokens), expected.logits[0], atol=1e-4, rtol=0)
+    states = torch.stack(expected.hidden_states[:2], 2)[0]
+    torch.testing.assert_close(engine.runner.seen.hidden, states, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_heads_draft_the_same_trees(target, tmp_path, monkeypatch, kind):
+    head, found = save_head(tmp_path, *head_files(target, kind)), []
+    for module in (None, fused):
+        monkeypatch.setattr(Kernels, "fused", module)
+        use_head(engine := make_engine(target), head, tree_nodes=4)
+        proposals = record_proposals(engine)
+        generate(engine, random_prompts([3]), greedy(3))
+        found.append([tokens_of(own) for own in proposals.values()])
+    assert found[0] and found[0] == found[1]
+
+
+@pytest.mark.parametrize("lacking", [None, "GPU", "triton", "Ampere", "compiler"])
+def test_pytorch_takes_over_where_triton_cannot_run(monkeypatch, caplog, lacking):
+    def start():
+        if lacking == "compiler":
+            raise RuntimeError("Failed to find C compiler")
+
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=start))
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    monkeypatch.setattr(linear, "find_spec", lambda name: name != lacking)
+    monkeypatch.setattr(hardware, "describe_gpu", lambda _: Gpu(7 if lacking == "Ampere" else 8))
+    kernels = Kernels(torch.device("cpu" if lacking == "GPU" else "cuda"), torch.float16)
+    assert kernels.fused is (None if lacking else fused)
+    assert ("C compiler" in caplog.text) == (lacking == "compiler")

@@ -71,14 +71,19 @@ def looped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
 def grouped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
     """Two kernels for all the experts, with the group sizes left on the device."""
     gate_up, down = (kernels.place(torch.stack(each)).mT for each in zip(*pairs, strict=True))
+    gated = kernels.fused.gate if kernels.fused else gate
 
     def run(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         ends = counts.cumsum(0, dtype=torch.int32)
         rows = F.pad(rows, (0, 0, 0, 1))  # `grouped_mm` asks for a last end below the row count
-        gate, up = F.grouped_mm(rows, gate_up, offs=ends).chunk(2, -1)
-        return F.grouped_mm(F.silu(gate) * up, down, offs=ends)[:-1]
+        return F.grouped_mm(gated(F.grouped_mm(rows, gate_up, offs=ends)), down, offs=ends)[:-1]
 
     return run
+
+
+def gate(gate_up: torch.Tensor) -> torch.Tensor:
+    gates, up = gate_up.chunk(2, -1)
+    return F.silu(gates).mul_(up)
 
 
 def _mlp(
@@ -89,12 +94,8 @@ def _mlp(
 ) -> Linear:
     gate_up = kernels.linear(pair[0], gate_up_bias)
     down = kernels.linear(pair[1], down_bias, outliers=True)
-
-    def run(x: torch.Tensor) -> torch.Tensor:
-        gate, up = gate_up(x).chunk(2, -1)
-        return down(F.silu(gate).mul_(up))
-
-    return run
+    gated = kernels.fused.gate if kernels.fused else gate
+    return lambda x: down(gated(gate_up(x)))
 
 
 def _read_pair(weights: Weights, name: str, inner: int, hidden: int, shard: Shard) -> Pair:

@@ -8,7 +8,7 @@ import triton
 
 from minispec.engine.device import hardware
 from minispec.engine.device.hardware import Gpu
-from minispec.engine.model import fused, linear
+from minispec.engine.model import fused, linear, mlp
 from minispec.engine.model.linear import Kernels
 from tests.spec.heads.support import head_files, record_proposals, save_head, tokens_of, use_head
 from tests.support.engines import all_logits, generate, greedy, make_engine, random_prompts
@@ -43,6 +43,18 @@ def test_add_and_norm(dtype, tokens, size):
     assert_rounds_as(twin, exact)
     assert_rounds_as(fused.add_and_norm(hidden, update, weight, 1e-5), exact)
     torch.testing.assert_close(hidden.double(), total, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "inner"), [(0, 8), (1, 1024), (3, 100), (3, 2500)])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+def test_gate(dtype, tokens, inner):
+    gate_up = random(tokens, 2 * inner + 3, dtype=dtype)[:, 3:]
+    gate_up[:, :3] = torch.tensor([-200, 200, torch.nan])
+    x, up = gate_up.double().chunk(2, 1)
+    exact = (x * x.sigmoid()).to(dtype) * up
+    assert_rounds_as(mlp.gate(gate_up), exact)
+    assert_rounds_as(fused.gate(gate_up), exact)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from minispec.engine.attention import backends
 from minispec.engine.batch import Move
 from minispec.engine.device import hardware
 from minispec.engine.device.hardware import Gpu
-from minispec.engine.model import mlp
+from minispec.engine.model import fused, mlp
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
@@ -39,12 +39,15 @@ CONFIGS = ROOT / "tools" / "configs"
 GPU_CHECK = [sys.executable, ROOT / "tools" / "gpu_check.py", "--device=cpu", "--output=."]
 
 
-def test_grouped_experts_equal_looped_ones():
+@pytest.mark.parametrize("module", [None, fused], ids=["pytorch", "triton"])
+def test_grouped_experts_equal_looped_ones(monkeypatch, module):
     generator, kernels = torch.Generator().manual_seed(0), Kernels(CPU, torch.float32)
     random = functools.partial(torch.randn, generator=generator)
     pairs = [(random(32, 24), random(24, 16)) for _ in range(4)]
     rows, counts = random(9, 24), torch.tensor([2, 0, 6, 1])
-    grouped, looped = (make(kernels, pairs) for make in (mlp.grouped_experts, mlp.looped_experts))
+    looped = mlp.looped_experts(kernels, pairs)
+    monkeypatch.setattr(Kernels, "fused", module)
+    grouped = mlp.grouped_experts(Kernels(CPU, torch.float32), pairs)
     torch.testing.assert_close(grouped(rows, counts), looped(rows, counts), atol=1e-3, rtol=1e-4)
 
 

@@ -15,6 +15,7 @@ import torch
 from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
+from minispec.engine.sampling.largest import largest
 from minispec.engine.sampling.rows import Filters, row_settings
 from minispec.engine.work import Work
 
@@ -77,10 +78,10 @@ class Picker:
             if settings["min_p"].any():
                 p = filters.apply_min_p(p)
                 p /= p.sum(1, keepdim=True)
-            p, ids = p.topk(width)
+            p, ids = largest(p, width)
             p = filters.truncate(p)
         else:
-            values, ids = logits[own].topk(width)
+            values, ids = largest(logits[own], width)
             p = filters.truncate((values / filters.temperature).softmax(1))
         is_open = None
         if width is not None and width < vocab_size:

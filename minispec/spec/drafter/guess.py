@@ -10,6 +10,7 @@ import torch
 from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
+from minispec.engine.sampling.largest import largest
 from minispec.engine.sampling.penalties import adjust
 from minispec.engine.sampling.rows import Filters, row_settings
 from minispec.engine.sampling.sampler import KEY_BITS
@@ -39,7 +40,7 @@ def guess(logits: torch.Tensor, work: Sequence[Work], rng: np.random.Generator) 
     adjust(logits, work)
     _hide_unknown_ids(logits, np.repeat([session.vocab_size for session in sessions], counts))
     if all(session.sampler.greedy for session in sessions):
-        values, ids = logits.topk(min(Q_SIZE, logits.shape[1]))
+        values, ids = largest(logits, min(Q_SIZE, logits.shape[1]))
         shares = values.softmax(1)[:, :RANKED]
         return GuessBatch(ids[:, :RANKED], shares, shares[:, 0], ids[:, :0], values[:, :0])
     settings, positions = row_settings(work)

@@ -13,6 +13,7 @@ import torch
 from minispec.engine.device.transfer import upload
 from minispec.engine.request import Request
 from minispec.engine.sampling import noise
+from minispec.engine.sampling.largest import largest
 from minispec.engine.sampling.rows import Filters
 from minispec.engine.sampling.sampler import SETTINGS
 from minispec.spec.heads.vocabulary import Vocabulary
@@ -59,7 +60,8 @@ def rank(logits: torch.Tensor, draws: Draws | None, vocabulary: Vocabulary, widt
     """
     requests, rows, size = logits.shape
     logits = logits.flatten(0, 1)
-    values, columns = logits.topk(width if draws is None else min(size, max(width, CANDIDATES)))
+    candidates = width if draws is None else min(size, max(width, CANDIDATES))
+    values, columns = largest(logits, candidates)
     tokens = vocabulary.target_ids(columns)
     shares = (values - logits.logsumexp(1, keepdim=True)).exp()
     if draws is not None:

@@ -1,6 +1,6 @@
-"""Triton kernels that each do the work of two of PyTorch's, and round where those do.
+"""Triton kernels that each do the work of several of PyTorch's, and round where those do.
 
-The number of tokens sets only the grid, so a new one compiles nothing, and none launches nothing.
+No kernel is specialised for the number of tokens, so a new one compiles nothing.
 """
 
 import torch
@@ -65,3 +65,66 @@ def gate_kernel(
     silu = (x / (1 + tl.exp(-x))).to(up.dtype)
     product = silu.to(tl.float32) * up.to(tl.float32)
     tl.store(gated + token * INNER + column, product.to(up.dtype), inside)
+
+
+def route(
+    logits: torch.Tensor, active: int, normalise: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """As `mlp.route`."""
+    tokens, experts = logits.shape
+    shares = logits.new_empty(tokens, active)
+    chosen = logits.new_empty(tokens * active, dtype=torch.int32)
+    order, counts = (logits.new_empty(size, dtype=torch.long) for size in (len(chosen), experts))
+    sizes = {"EXPERTS": experts, "WIDTH": triton.next_power_of_2(experts), "ACTIVE": active}
+    choose_kernel[(tokens,)](
+        logits.contiguous(), shares, chosen, NORMALISE=normalise, num_warps=1, **sizes
+    )
+    sort_kernel[(experts,)](chosen, order, counts, len(chosen), BLOCK=BLOCK)
+    return shares, order, counts
+
+
+@triton.jit
+def choose_kernel(
+    logits: tl.tensor,
+    shares: tl.tensor,
+    chosen: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    NORMALISE: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    x = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
+    odds = tl.exp(x - tl.max(x))
+    probs = odds / tl.sum(odds)
+    # A token that is not finite must still name distinct experts, as they become addresses.
+    left = tl.where(expert < EXPERTS, tl.where(probs >= 0, probs, 0.0), -1.0)
+    ranks = tl.full((WIDTH,), ACTIVE, tl.int32)
+    for rank in tl.static_range(ACTIVE):
+        best = expert == tl.argmax(left, 0)
+        ranks, left = tl.where(best, rank, ranks), tl.where(best, -1.0, left)
+    taken = ranks < ACTIVE
+    if NORMALISE:
+        probs /= tl.sum(tl.where(taken, probs, 0.0))
+    tl.store(shares + token * ACTIVE + ranks, probs, taken)
+    tl.store(chosen + token * ACTIVE + ranks, expert, taken)
+
+
+@triton.jit(do_not_specialize=["length"])
+def sort_kernel(
+    chosen: tl.tensor, order: tl.tensor, counts: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A counting sort. Each expert finds where its part of `order` begins, and then fills it."""
+    expert, first, start = tl.program_id(0), 0, 0
+    while start < length:  # the interpreter's `range` takes no tensors
+        at = start + tl.arange(0, BLOCK)
+        first += tl.sum((tl.load(chosen + at, at < length, expert) < expert).to(tl.int32))
+        start += BLOCK
+    count, start = 0, 0
+    while start < length:
+        at = start + tl.arange(0, BLOCK)
+        ours = (tl.load(chosen + at, at < length, -1) == expert).to(tl.int32)
+        tl.store(order + first + count + tl.cumsum(ours, 0) - 1, at, ours == 1)
+        count += tl.sum(ours)
+        start += BLOCK
+    tl.store(counts + expert, count)

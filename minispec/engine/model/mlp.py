@@ -43,18 +43,27 @@ class Mixture:
         aligned = (inner.stop - inner.start) % 8 == arch.hidden_size % 8 == 0
         self.grouped = kernels.device.type != "cpu" and kernels.dtype == torch.bfloat16 and aligned
         self.experts = (grouped_experts if self.grouped else looped_experts)(kernels, pairs)
+        self.route = kernels.fused.route if kernels.fused else route
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        active = self.arch.active_experts
-        shares, chosen = F.linear(x, self.router).softmax(-1, dtype=torch.float32).topk(active)
-        if self.arch.normalise_experts:
-            shares = shares / shares.sum(-1, keepdim=True)
-        experts, order = chosen.flatten().sort()
-        counts = experts.new_zeros(self.arch.num_experts)  # bincount would wait for the device
-        counts.scatter_add_(0, experts, torch.ones_like(experts))
+        active, normalise = self.arch.active_experts, self.arch.normalise_experts
+        shares, order, counts = self.route(F.linear(x, self.router), active, normalise)
         results = self.experts(x[order // active], counts)
         results = torch.empty_like(results).index_copy_(0, order, results).view(len(x), active, -1)
-        return (results * shares.to(x.dtype)[..., None]).sum(1)
+        return torch.sum(results * shares[..., None], 1)
+
+
+def route(
+    logits: torch.Tensor, active: int, normalise: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The chosen experts' shares [tokens, active], their order by expert, and each one's count."""
+    shares, chosen = logits.softmax(-1, dtype=torch.float32).topk(active)
+    if normalise:
+        shares = shares / shares.sum(-1, keepdim=True)
+    experts, order = chosen.flatten().sort()
+    counts = experts.new_zeros(logits.shape[1])  # bincount would wait for the device
+    counts.scatter_add_(0, experts, torch.ones_like(experts))
+    return shares.to(logits.dtype), order, counts
 
 
 def looped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:

@@ -57,6 +57,36 @@ def test_gate(dtype, tokens, inner):
     assert_rounds_as(fused.gate(gate_up), exact)
 
 
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "active", "dtype"),
+    [
+        (0, 6, 2, torch.float32),
+        (1, 3, 1, torch.float32),
+        (23, 6, 2, torch.float32),
+        (7, 5, 5, torch.float16),
+        (6, 24, 8, torch.float16),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the NaNs
+def test_route(monkeypatch, tokens, experts, active, dtype, normalise):
+    monkeypatch.setattr(fused, "BLOCK", 16)
+    logits = random(tokens, experts, dtype=dtype)
+    logits[1:2] = logits[1:2].sign()  # ties
+    logits[2:3, 1] = 500  # the others' shares underflow
+    logits[3:4] = logits[4:5, 2] = torch.nan
+    logits[5:6, 0] = torch.inf
+    probs = logits.double().softmax(1)
+    best = probs.sort(descending=True).values[:, :active]
+    for route in (mlp.route, fused.route):
+        shares, order, counts = route(logits, active, normalise)
+        assert sorted(order.tolist()) == list(range(tokens * active))
+        chosen = torch.arange(experts).repeat_interleave(counts)[order.argsort()].view(-1, active)
+        assert all(len(set(row)) == active for row in chosen.tolist())
+        torch.testing.assert_close(probs.gather(1, chosen), best, equal_nan=True)
+        assert_rounds_as(shares, best / best.sum(1, keepdim=True) if normalise else best)
+
+
 @pytest.mark.parametrize(
     "options", [{"model_type": "llama", "attention_bias": True, "mlp_bias": True}, MOE], ids=str
 )

@@ -19,6 +19,7 @@ from triton.runtime.jit import mangle_type
 from minispec.engine.attention import paged, triton_kernels
 from minispec.engine.batch import Batch
 from minispec.engine.device.hardware import Gpu
+from minispec.engine.model import fused
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.files import ModelFiles
@@ -34,6 +35,7 @@ RANKS = {
     "R1-Distill-Qwen-32B": 1,
 }
 KERNELS = ("rotate_and_store", "attend", "merge")
+FUSED = ("add_and_norm_kernel", "gate_kernel", "choose_kernel", "sort_kernel")
 
 
 def launches(shape, normed, major):
@@ -49,8 +51,25 @@ def launches(shape, normed, major):
         rotation = torch.ones(1, 1, shape.head_dim // 2, dtype=torch.complex64)
         attend = paged.TritonAttention(shape, 1, 16, kernels).prepare(batch).attend
         attend(0, qkv, HeadNorm(qkv[0], 1e-6, None) if normed else None, rotation)
+    return calls_of(fakes)
+
+
+def fused_launches(arch, ranks):
+    fakes = {name: mock.MagicMock() for name in FUSED}
+    hidden = torch.ones(1, arch.hidden_size, dtype=torch.bfloat16)
+    inner = (arch.expert_size if arch.expert_layers else arch.mlp_size) // ranks
+    with mock.patch.multiple(fused, **fakes):
+        fused.add_and_norm(hidden, hidden, hidden[0], arch.norm_eps)
+        fused.gate(hidden.new_ones(1, 2 * inner))
+        if arch.expert_layers:
+            logits = hidden.new_ones(1, arch.num_experts)
+            fused.route(logits, arch.active_experts, arch.normalise_experts)
+    return calls_of(fakes)
+
+
+def calls_of(fakes):
     calls = {name: fake.__getitem__.return_value.call_args_list for name, fake in fakes.items()}
-    return [(name, *call) for name in KERNELS for call in calls[name]]
+    return [(name, *call) for name in fakes for call in calls[name]]
 
 
 def resources(kernel, arguments, keywords, major):
@@ -85,8 +104,10 @@ def main():
         arch = read_architecture(ModelFiles(str(CONFIGS / model)))
         shape = CacheShape.of(arch, ranks)
         for major in (8, 9):
-            for name, arguments, keywords in launches(shape, arch.qk_norm, major):
-                found = resources(getattr(triton_kernels, name), arguments, keywords, major)
+            calls = launches(shape, arch.qk_norm, major) + fused_launches(arch, ranks)
+            for name, arguments, keywords in calls:
+                kernel = getattr(fused if name in FUSED else triton_kernels, name)
+                found = resources(kernel, arguments, keywords, major)
                 print(json.dumps({"model": model, "major": major, "kernel": name, **found}))
 
 

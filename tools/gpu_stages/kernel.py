@@ -1,14 +1,18 @@
-"""The attention back ends against float64, on mixed batches at the published models' shapes."""
+"""At the published models' shapes: attention against float64, and other kernels against PyTorch."""
 
 import importlib.util
+import itertools
 import random
 
 import torch
+import torch.nn.functional as F
 
 from minispec.config import EngineConfig
 from minispec.engine.attention.backends import choose_backend
+from minispec.engine.model import fused, mlp
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
+from minispec.engine.sampling.largest import by_chunks
 from tests.support.attention import KINDS, make_batch, random_batch, random_span, worst_error
 from tools.gpu_stages.stage import Stage, run_jobs
 
@@ -33,10 +37,56 @@ def batches(stage: Stage, block_size: int) -> list:
     ]
 
 
+def compare_with_twins(stage: Stage, dtype: str) -> None:
+    """The parity stage runs these too, but only at tiny sizes, and loosely in 16 bits."""
+    torch.manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=stage.device).to(getattr(torch, dtype))
+
+    def add_and_norm(tokens: int, size: int) -> tuple:
+        hidden, update, weight = normal(tokens, size), normal(tokens, size), normal(size)
+        total, normed = hidden + update, fused.add_and_norm(hidden, update, weight, 1e-6)
+        return (hidden, normed), (total, F.rms_norm(total, (size,), weight, 1e-6))
+
+    def gate(tokens: int, inner: int) -> tuple:
+        gate_up = normal(tokens, 2 * inner)
+        return fused.gate(gate_up), mlp.gate(gate_up)
+
+    def routing(tokens: int, experts: int) -> tuple:
+        logits = normal(tokens, experts)
+        logits = logits.argsort().to(logits.dtype) / 16  # no ties, which either may break its way
+        routes = [route(logits, min(8, experts // 2), True) for route in (fused.route, mlp.route)]
+        return tuple(
+            (shares, counts, torch.repeat_interleave(counts)[order.argsort()])
+            for shares, order, counts in routes
+        )
+
+    def top_k(rows: int, size: int) -> tuple:
+        scores = normal(rows, size)
+        (values, ids), expected = by_chunks(scores, 16), scores.topk(16).values
+        return (values, scores.gather(1, ids)), (expected, expected)
+
+    for name, compare, sizes in (
+        ("add and norm", add_and_norm, [100, 1024, 5120]),
+        ("gate", gate, [100, 192, 25_600]),
+        ("routing", routing, [6, 128]),
+        ("top-k", top_k, [2100, 151_936]),
+    ):
+        shapes = list(itertools.product([1, 7, 1000], sizes)) if stage.on_gpu else [(2, sizes[0])]
+        with stage.attempt(f"{name}, {dtype}"):
+            # Two roundings of a 16-bit number may each fall the other way.
+            tolerance = max(1e-5, 3 * torch.finfo(getattr(torch, dtype)).eps)
+            for shape in shapes:
+                torch.testing.assert_close(*compare(*shape), rtol=tolerance, atol=1e-5)
+            stage.report(f"{name}, {dtype}", f"as PyTorch's in {len(shapes)} shapes", "ok")
+
+
 def check(stage: Stage, dtype: str) -> None:
     if dtype == "bfloat16" and not stage.on_gpu:
         stage.report(dtype, "Triton's interpreter cannot multiply it", "skipped")
         return
+    compare_with_twins(stage, dtype)
     kernels = Kernels(stage.device, getattr(torch, dtype))
     shapes = {"bfloat16": SHAPES, "float16": ODD_SHAPES}.get(dtype, SHAPES[2:3])
     names = ["triton", "sdpa"]

@@ -178,7 +178,7 @@ def test_the_kernels_compile_for_ampere_and_hopper_without_spills():
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
-    assert len(lines) == 5 * 2 * 3  # models, GPUs, kernels
+    assert len(lines) == 2 * (5 * 5 + 2)  # GPUs, models, kernels, and two more for the experts
     for found in map(json.loads, lines):
         assert found["shared"] <= {8: 99, 9: 227}[found["major"]] * 1024, found
         assert found["spilled"] == 0, found
@@ -189,7 +189,8 @@ def test_gpu_check_passes_on_a_cpu(tmp_path):
     """Its parity stage is the whole engine on the Triton kernels, against `transformers`."""
     done = subprocess.run(GPU_CHECK, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    for check in ("triton, float32", "qwen3_moe, trees", "qwen3, remote drafter", "dspark, trees"):
+    kernels = ("triton, float32", "add and norm, float16", "routing, float32", "top-k, float32")
+    for check in (*kernels, "qwen3_moe, trees", "qwen3, remote drafter", "dspark, trees"):
         assert re.search(f"{check} +ok", done.stdout), done.stdout
     assert "of the bandwidth" in done.stdout and "x plain" in done.stdout
     assert done.stdout.count("ms to draft") == 8

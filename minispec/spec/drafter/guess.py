@@ -92,7 +92,7 @@ def _draw(
     row_seeds, is_greedy, sends_q, floats, top_k = upload(arrays, logits.device)
     filters = Filters.unpack(floats, top_k)
 
-    values, ids = logits.topk(width)
+    values, ids = largest(logits, width)
     values.masked_fill_(torch.arange(width, device=logits.device) >= top_k, -torch.inf)
     q = filters.truncate((values / filters.temperature).softmax(1))
     scores = torch.where(is_greedy, q, noise.race(q, row_seeds, ids))

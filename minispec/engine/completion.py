@@ -3,6 +3,7 @@
 Committing tokens is all that the next pass needs. Their text can be written later.
 """
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,9 @@ from minispec.engine.request import Request
 from minispec.engine.text import logprobs
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
+from minispec.engine.verify import NOT_NUMBERS, Verdict
+
+log = logging.getLogger(__name__)
 
 
 class Completion:
@@ -34,6 +38,23 @@ class Completion:
         self._text = Detokenizer(tokenizer, request.tokens, self._params)
         self._pieces: list[str] = []  # of unwritten tokens, if stop strings needed them early
         self._summaries: list[np.ndarray] = []  # of unwritten tokens' logprobs
+
+    def take(self, verdict: Verdict) -> None:
+        """Commit a step's tokens, or end with the cause of its failure."""
+        request = self.request
+        if not request.error and verdict.tokens[-1] != NOT_NUMBERS:
+            self.commit(verdict.tokens, verdict.logprobs)
+            return
+        if not request.error and verdict.path:  # plain decoding would have got this far, or ended
+            self.commit(verdict.tokens[:-1], verdict.logprobs)
+            if self.finish_reason:
+                return
+        cause = request.error or (
+            f"the model's logits after token {len(request.tokens)} are not finite numbers; "
+            "its weights may be damaged, or overflow in this dtype"
+        )
+        log.warning("request %s failed: %s", request.request_id, cause)
+        self.fail(cause)
 
     def commit(self, tokens: Sequence[int], summary: np.ndarray | None = None) -> None:
         """Append tokens until one of them ends the output."""

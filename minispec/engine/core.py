@@ -4,52 +4,40 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
 from minispec.api.drafts import MAX_TREE_NODES, BadProposalError, check_proposal
 from minispec.api.errors import RequestError
-from minispec.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from minispec.api.outputs import RequestOutput
 from minispec.api.params import SamplingParams
 from minispec.config import EngineConfig
 from minispec.engine import flight
 from minispec.engine.acceptance import AcceptanceRule, RuledVerification
 from minispec.engine.batch import Move
+from minispec.engine.choices import ChoiceMaker
 from minispec.engine.completion import Completion
 from minispec.engine.device import collector
+from minispec.engine.flight import Flight
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Outcome, Request
 from minispec.engine.runner import simulated
 from minispec.engine.sampling import noise
-from minispec.engine.sampling.sampler import KEY_BITS, Sampler, seeded_key
 from minispec.engine.scheduler import SCORING_TOKENS, Scheduler
 from minispec.engine.states import States
 from minispec.engine.stats import Stats
 from minispec.engine.text.grammar import GrammarCompiler
 from minispec.engine.text.prompts import Checked, Prompt, PromptChecker
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.engine.verify import NOT_NUMBERS, Verdict, Verification
+from minispec.engine.verify import Verdict, Verification
 from minispec.engine.work import Work, batch_of
 from minispec.kvcache.blocks import BlockPool
-from minispec.kvcache.table import BlockTable
 
 log = logging.getLogger(__name__)
 
 Committed = tuple[Completion, Outcome, int, float]  # and how many tokens, and when
-
-
-@dataclass
-class Flight:
-    """A step that is launched, and whose tokens are not read yet."""
-
-    work: list[Work]
-    verification: Verification
-    started_s: float
-    states: States | None
-    void: set[Request] = field(default_factory=set)  # ended since, or fed a token that was redrawn
 
 
 class Engine:
@@ -93,8 +81,8 @@ class Engine:
             runner.block_size,
             self.grammars,
         )
-        self.generator = torch.Generator()  # of the keys of requests without a seed
-        self.generator.manual_seed(self.generator.seed() if config.seed is None else config.seed)
+        end_tokens = [token for token in self.defaults.eos_token_ids if token < self.vocab_size]
+        self._choices = ChoiceMaker(self.pool, self.tokenizer, end_tokens, config.seed)
         self.proposer = Proposer()
         self.acceptance_rule: AcceptanceRule | None = None  # with one, the output is its author's
         self.stats = Stats()
@@ -146,21 +134,7 @@ class Engine:
 
     def make_choices(self, request_id: str, prompt: Checked) -> Iterator[Completion]:
         """One at a time, since each copies the prompt. The engine may step in between."""
-        params = prompt.params
-        result = RequestOutput(request_id, prompt.text, prompt.tokens, [])
-        eos = () if params.ignore_eos else self.defaults.eos_token_ids
-        end_tokens = {t for t in (*eos, *(params.stop_token_ids or ())) if t < self.vocab_size}
-        seeded = params.seed is not None
-        for index, key in enumerate(self._keys(params)):
-            sampler = Sampler(params, len(prompt.tokens), end_tokens, key, seeded, prompt.grammar)
-            table = BlockTable(self.pool, prompt.cache_salt, self.proposer.kv_lookahead)
-            request = Request(list(prompt.tokens), prompt.max_len, sampler, table)
-            request.request_id = request_id
-            if index == 0 and params.prompt_logprobs is not None:
-                result.prompt_logprobs, request.scored = [None], 1
-            wanted: list[Logprobs] | None = None if params.logprobs is None else []
-            result.outputs.append(CompletionOutput(index, logprobs=wanted))
-            yield Completion(request, result, index, self.tokenizer, self.clock())
+        return self._choices.make(request_id, prompt, self.proposer.kv_lookahead, self.clock())
 
     def add_choices(self, choices: Sequence[Completion]) -> RequestOutput:
         """Queue all that `make_choices` made of one prompt."""
@@ -327,10 +301,7 @@ class Engine:
     def _commit(self, verdict: Verdict, now_s: float) -> Outcome:
         request, path = verdict.request, verdict.path
         completion, before = self._completions[request], len(request.tokens)
-        if request.error or verdict.tokens[-1] == NOT_NUMBERS:
-            self._fail(completion, verdict)
-        else:
-            completion.commit(verdict.tokens, verdict.logprobs)
+        completion.take(verdict)
         count = len(request.tokens) - before
         outcome = Outcome.of(request, path[:count])
         if request.parents and request.proposal:
@@ -344,19 +315,6 @@ class Engine:
             request.table.publish(request.tokens, request.settled)
             self._finish(completion)
         return outcome
-
-    def _fail(self, completion: Completion, verdict: Verdict) -> None:
-        request = completion.request
-        if not request.error and verdict.path:  # plain decoding would have got this far, or ended
-            completion.commit(verdict.tokens[:-1], verdict.logprobs)
-            if completion.finish_reason:
-                return
-        cause = request.error or (
-            f"the model's logits after token {len(request.tokens)} are not finite numbers; "
-            "its weights may be damaged, or overflow in this dtype"
-        )
-        log.warning("request %s failed: %s", request.request_id, cause)
-        completion.fail(cause)
 
     def _move_into_line(self, request: Request, first: int, path: Sequence[int]) -> None:
         """Have the next pass move the KV of a tree's accepted drafts to their positions."""
@@ -401,8 +359,3 @@ class Engine:
             self.stats.record(completion, outcome, count, committed_s)
             completion.write()
         return list({id(each.result): each.result for each, *_ in unwritten}.values())
-
-    def _keys(self, params: SamplingParams) -> list[int]:
-        if params.seed is not None:
-            return [seeded_key(params.seed, index) for index in range(params.n)]
-        return torch.randint(2**KEY_BITS - 1, (params.n,), generator=self.generator).tolist()

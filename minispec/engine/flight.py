@@ -6,13 +6,27 @@ placeholder while the step is scheduled, and the device fills it in.
 
 import contextlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from minispec.engine.device.transfer import upload
 from minispec.engine.request import Request
+from minispec.engine.states import States
+from minispec.engine.verify import Verification
 from minispec.engine.work import Work
+
+
+@dataclass
+class Flight:
+    """A step that is launched, and whose tokens are not read yet."""
+
+    work: list[Work]
+    verification: Verification
+    started_s: float
+    states: States | None
+    void: set[Request] = field(default_factory=set)  # ended since, or fed a token that was redrawn
 
 
 def pick_rows(

@@ -11,11 +11,11 @@ import torch
 from msgspec import Struct
 
 from minispec.api.drafts import accepted_path
-from minispec.engine.device.transfer import Download, upload
+from minispec.engine.device.transfer import Download
 from minispec.engine.request import Request
 from minispec.engine.sampling.penalties import adjust
 from minispec.engine.sampling.picks import OPEN, Picker
-from minispec.engine.text.logprobs import summarise
+from minispec.engine.sampling.scores import PickLogprobs, score_prompts, tokens_to_score
 from minispec.engine.work import Work
 
 NOT_NUMBERS = -2  # as a pick: the row holds a NaN or +inf, or rules out every token
@@ -45,9 +45,9 @@ class Verification:
         self._download = download
         self._prompt_summary = torch.empty(0, device=logits.device)
         if self._scored:
-            self._prompt_summary, logits = _score_prompts(logits, work)
+            self._prompt_summary, logits = score_prompts(logits, work)
         self._logits = logits
-        self._logprobs = _Logprobs(logits, self._work)  # before the penalties change the logits
+        self._logprobs = PickLogprobs(logits, self._work)  # before the penalties change the logits
         adjust(logits, self._work)
         self._picker = Picker(self._work)
         self.picks = self._picker.pick(logits).where(logits.amax(1).isfinite(), NOT_NUMBERS)
@@ -62,7 +62,7 @@ class Verification:
         picks, summary, prompt_summary = self._settled()
         scores = []
         for item in self._scored:
-            count = len(_tokens_to_score(item))
+            count = len(tokens_to_score(item))
             scores.append((item.request, prompt_summary[:count]))
             prompt_summary = prompt_summary[count:]
         return self._verdicts(picks.astype(np.int64).tolist(), summary), scores
@@ -106,44 +106,3 @@ class Verification:
             else:
                 self.undecided.append(request)
         return verdicts
-
-
-class _Logprobs:
-    """The model's own distribution at the picks of the requests that ask for it."""
-
-    def __init__(self, logits: torch.Tensor, work: Sequence[Work]) -> None:
-        tops = [item.request.sampler.params.logprobs for item in work]
-        self._top = max([top for top in tops if top is not None], default=None)
-        if self._top is not None:
-            wanted = np.repeat([top is not None for top in tops], [w.num_picks for w in work])
-            [self._rows] = upload([np.flatnonzero(wanted)], logits.device)
-            self._logprobs = logits[self._rows].log_softmax(-1)
-
-    def summarise(self, picks: torch.Tensor) -> torch.Tensor:
-        if self._top is None:
-            return torch.empty(0, device=picks.device)
-        return summarise(self._logprobs, picks[self._rows].clamp(min=0), self._top)
-
-
-def _score_prompts(logits: torch.Tensor, work: Sequence[Work]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summary of the prompt tokens that are scored, and the logits that are left to pick."""
-    rows: list[int] = []
-    tokens: list[int] = []
-    pick_rows: list[int] = []
-    first = top = 0
-    for item in work:
-        if (scored := item.request.scored) is not None:
-            own = _tokens_to_score(item)
-            row = first + scored - 1 - item.start  # a token is scored by the row before it
-            rows += range(row, row + len(own))
-            tokens += own
-            top = max(top, item.request.sampler.params.prompt_logprobs or 0)
-        first += item.num_logits
-        pick_rows += range(first - item.num_picks, first)
-    arrays = [np.array(each, np.int64) for each in (rows, tokens, pick_rows)]
-    index, ids, pick_index = upload(arrays, logits.device)
-    return summarise(logits[index].log_softmax(-1), ids, top), logits[pick_index]
-
-
-def _tokens_to_score(item: Work) -> list[int]:
-    return item.request.tokens[item.request.scored : item.end + 1]

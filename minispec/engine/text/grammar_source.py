@@ -22,7 +22,7 @@ NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "on
 NAMING = ("properties", "patternProperties", "$defs", "definitions")
 
 
-class Vocabulary(Protocol):
+class TokenNames(Protocol):
     """As much of a tokenizer as naming its tokens in Lark takes."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
@@ -51,14 +51,14 @@ def check_size(size: int) -> None:
         raise GrammarError(f"it is larger than the limit of {MAX_SOURCE_BYTES} bytes")
 
 
-def lark_tag(tag: str, vocabulary: Vocabulary) -> str:
+def lark_tag(tag: str, vocabulary: TokenNames) -> str:
     """A tag's own token if it has one, since text in a grammar never matches an added token."""
     tokens = vocabulary.encode(tag, False)
     return f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag)
 
 
 def lark_added_tokens(
-    vocabulary: Vocabulary, but: Collection[str], special: bool | None = None
+    vocabulary: TokenNames, but: Collection[str], special: bool | None = None
 ) -> list[str]:
     """The tokens that no regex matches, as a rule's alternatives, of which there is one or none."""
     ranges: list[list[int]] = []

@@ -2,10 +2,13 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from minispec import LLM, Draft, Proposer
+from minispec.engine import flight
+from minispec.engine.runner.runner import Runner
 from tests.support.engines import greedy, random_prompts, token_ids
 from tests.support.models import MOE, VOCAB, reference_greedy, reference_logits, save_model
 from tools.gpu_stages import heads
@@ -67,6 +70,37 @@ class Parity:
             drafted = accepted > 0 or not speculative
             self.stage.require(check, same == len(results) and drafted, result)
 
+    def launched_ahead(self, label: str, speculative=None) -> None:
+        """Steps that the device feeds with tokens which the host has not read. A CPU plays along.
+
+        A wrong token in a drafter's chain changes no output, so its drafts must all be accepted.
+        """
+        check = f"{self.name}, {label}"
+        with (
+            self.stage.attempt(check),
+            mock.patch.object(Runner, "asynchronous", True),
+            mock.patch.object(flight, "feed", wraps=flight.feed) as feed,
+            self.llm(speculative) as llm,
+        ):
+            # The requests end at different steps, so the rows of the others move.
+            counts = [self.count - index for index in range(len(self.prompts))]
+            results = llm.generate(self.prompts, list(map(greedy, counts)), use_tqdm=False)
+            expected = [ids[:count] for ids, count in zip(self.expected, counts, strict=True)]
+            same, drafts = token_ids(results) == expected, llm.engine.stats.speculation
+            graphs = bool(llm.engine.runner.graphs)
+            # Before Hopper, experts have no graphs.
+            needs_graphs = self.stage.on_gpu and not llm.engine.runner.arch.expert_layers
+            self.stage.require(
+                check,
+                same
+                and feed.called
+                and drafts.accepted == drafts.drafted
+                and graphs >= needs_graphs,
+                f"outputs {'equal' if same else 'differ'}, {feed.call_count} steps ahead, "
+                f"{drafts.accepted} of {drafts.drafted} drafts accepted, "
+                f"{'graphs' if graphs else 'no graphs'}",
+            )
+
     def sampled_tokens(self) -> None:
         """Seeded requests must not notice the drafts, and no request may leave the top k."""
         check = f"{self.name}, sampled and seeded"
@@ -117,6 +151,10 @@ def check(stage: Stage, name: str) -> None:
         remote = {"method": "remote", "policy": "hybrid", "draft_timeout_ms": 60_000}
         parity.greedy_tokens("local drafter", drafter | {"policy": "ordinary"})
         parity.greedy_tokens("remote drafter", drafter | remote)
+        parity.launched_ahead("plain, ahead")
+        parity.launched_ahead(
+            "chain, ahead", drafter | {"model": parity.model, "policy": "ordinary"}
+        )
         parity.sampled_tokens()
         parity.greedy_tokens("sdpa", Trees(parity.sequences), attention_backend="sdpa")
         if stage.on_gpu:

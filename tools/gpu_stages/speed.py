@@ -3,30 +3,42 @@
 The floor of a step is the longer of reading its weights and KV once, and of its arithmetic.
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import tempfile
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
+from unittest import mock
 
+import msgspec
 import torch
 import transformers
 
-from minispec import SamplingParams
-from minispec.assemble import share_gpu
+from minispec import RequestOutput, SamplingParams
+from minispec.assemble import build_proposer, share_gpu
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.batch import Batch
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
+from minispec.engine.runner import roofline
+from minispec.engine.runner.simulated import PREFERRED_TOKEN
+from minispec.engine.runner.timing import time_passes
+from minispec.spec.target import session
 from minispec.spec.target.local import LocalProposer
 from tests.support.engines import random_prompts
 from tests.support.models import save_model
 from tools.gpu_stages import heads
+from tools.gpu_stages.kernel_times import report_kernels
 from tools.gpu_stages.stage import CONFIGS, Stage, run_jobs
 
 SMALL, LARGE = "Qwen3-0.6B", "Qwen3-32B"
 ACCEPTANCE = 0.8
 FLOOR_GOAL, SPEEDUP_GOAL = 1.3, 2.3  # for the large model and one stream
 POLICIES = {"standalone": "ordinary", "auto": "auto"}
+SIMULATED_CARD, SIMULATED_ACCEPTANCE = "h200", 0.84
 REQUEST_IDS = map(str, itertools.count())
 
 
@@ -46,24 +58,46 @@ GPU_LOADS = [Load(1, 128, 1024), Load(32, 128, 192), Load(128, 16, 64)]
 CPU_LOADS = [Load(2, 4, 24)]
 
 
-def tokens_per_s(stage: Stage, engine: Engine, load: Load) -> float:
-    """From when every stream has its first token until one has its last."""
+def step(engine: Engine) -> None:
+    """As `LLM` and the servers do it: a plain step is launched before the last one is read."""
+    engine.step_overlapped(lambda _: None)
+
+
+@contextlib.contextmanager
+def decoding(engine: Engine, load: Load) -> Iterator[list[RequestOutput]]:
+    """Streams that have their first token. The bias makes any two models agree."""
     params = SamplingParams(
-        temperature=0, max_tokens=load.output, ignore_eos=True, logit_bias={10: 100}
+        temperature=0, max_tokens=load.output, ignore_eos=True, logit_bias={PREFERRED_TOKEN: 100}
     )
     results = [
         engine.add_request(next(REQUEST_IDS), prompt, params)
         for prompt in random_prompts([load.prompt] * load.streams)
     ]
-    while not all(result.outputs[0].token_ids for result in results):
-        engine.step()
-    started, before = stage.now(), engine.stats.generation_tokens
-    while not any(result.finished for result in results):
-        engine.step()
-    speed = (engine.stats.generation_tokens - before) / (stage.now() - started)
-    for result in results:
-        engine.abort(result.request_id)
-    return speed
+    try:
+        while not all(result.outputs[0].token_ids for result in results):
+            step(engine)
+        yield results
+    finally:
+        for result in results:
+            engine.abort(result.request_id)
+
+
+def tokens_per_s(engine: Engine, load: Load) -> float:
+    """Until one stream has its last token."""
+    with decoding(engine, load) as results:
+        # A step's results are written during the next, and the next may be on the device already.
+        # So this counts the requests' own tokens, and does not wait for the device.
+        texts = [request.tokens for request in engine.scheduler.running]
+        started, before = time.perf_counter(), sum(map(len, texts))
+        while not any(result.finished for result in results):
+            step(engine)
+        return (sum(map(len, texts)) - before) / (time.perf_counter() - started)
+
+
+def profile(stage: Stage, check: str, engine: Engine, load: Load) -> None:
+    load = load._replace(output=max(load.output, 64))  # no stream may end meanwhile
+    with stage.attempt(check), decoding(engine, load):
+        report_kernels(stage, f"{check}, {load.label}", functools.partial(step, engine))
 
 
 def floor_s(stage: Stage, engine: Engine, load: Load) -> float:
@@ -77,8 +111,8 @@ def floor_s(stage: Stage, engine: Engine, load: Load) -> float:
 
 def plain(stage: Stage, name: str, engine: Engine, load: Load) -> float:
     load = load._replace(output=min(load.output, 96))
-    tokens_per_s(stage, engine, load._replace(output=4))
-    speed = tokens_per_s(stage, engine, load)
+    tokens_per_s(engine, load._replace(output=4))
+    speed = tokens_per_s(engine, load)
     step_s, floor = load.streams / speed, floor_s(stage, engine, load)
     check = f"{name}, plain, {load.label}"
     result = f"{speed:.1f} tokens/s, {step_s * 1e3:.2f} ms a step, {step_s / floor:.2f}x the floor"
@@ -87,6 +121,39 @@ def plain(stage: Stage, name: str, engine: Engine, load: Load) -> float:
     else:
         stage.report(check, result)
     return speed
+
+
+def speculating(engine: Engine, load: Load, plain_speed: float) -> tuple[float, str]:
+    """The speed-up with the engine's proposer, and its row's result."""
+    tokens_per_s(engine, load._replace(output=min(load.output, 48)))
+    totals = engine.stats.speculation
+    drafted, accepted = totals.drafted, totals.accepted
+    speed = tokens_per_s(engine, load)
+    drafts = f"{totals.accepted - accepted} of {totals.drafted - drafted} drafts accepted"
+    return speed / plain_speed, f"{speed:.1f} tokens/s, {speed / plain_speed:.2f}x plain, {drafts}"
+
+
+def costs(stage: Stage, name: str, engine: Engine) -> None:
+    """What the warm-up measured, beside what a simulated card of this kind would take."""
+    runner = engine.runner
+    measured = runner.costs or time_passes(  # a CPU's warm-up times nothing
+        lambda batch: stage.seconds(lambda: runner.forward(batch)),
+        runner.limits._replace(model_len=4, seqs=2),
+        runner.num_blocks,
+        runner.block_size,
+        engine.vocab_size,
+    )
+    device = torch.cuda.get_device_name().lower() if stage.on_gpu else ""
+    kind = next((kind for kind in roofline.CARDS if kind in device), SIMULATED_CARD)
+    card = roofline.CARDS[kind].reached(roofline.BANDWIDTH_SHARE, roofline.ARITHMETIC_SHARE)
+    model = roofline.Roofline(runner.arch, card)
+    predicted = {size: model.pass_s(size) for size in measured.by_tokens}, model.context_s(1)
+    for source, (by_tokens, token_s) in {
+        "warm-up": measured,
+        f"{kind} roofline": predicted,
+    }.items():
+        points = ",".join(f"{size}:{seconds * 1e3:.2f}" for size, seconds in by_tokens.items())
+        stage.report(f"{name}, ms by the {source}", f"{points}; {token_s * 1e9:.0f} ns a KV token")
 
 
 def passes(stage: Stage, name: str, engine: Engine) -> None:
@@ -112,9 +179,11 @@ def start(stage: Stage, name: str, config: EngineConfig) -> Engine:
 
 def alone(stage: Stage, config: EngineConfig, loads: list[Load]) -> None:
     engine = start(stage, SMALL, config)
+    costs(stage, SMALL, engine)
     passes(stage, SMALL, engine)
     for load in loads:
         plain(stage, SMALL, engine, load)
+    profile(stage, f"{SMALL}, a plain step", engine, loads[0])
 
 
 def with_drafter(stage: Stage, config: EngineConfig, drafter: str, loads: list[Load]) -> None:
@@ -122,22 +191,62 @@ def with_drafter(stage: Stage, config: EngineConfig, drafter: str, loads: list[L
     config, speculative = share_gpu(config, speculative)
     draft_engine = start(stage, "its drafter", speculative.engine_config(config))
     engine = start(stage, LARGE, config)
+    costs(stage, LARGE, engine)
     passes(stage, LARGE, engine)
+
+    def draft_locally(policy: str) -> None:
+        engine.use(LocalProposer(dataclasses.replace(speculative, policy=policy), draft_engine))
+
+    plain_speeds = {}
     for load in loads:
         engine.use(Proposer())
-        plain_speed = plain(stage, LARGE, engine, load)
+        plain_speeds[load] = plain(stage, LARGE, engine, load)
         for method, policy in POLICIES.items():
-            engine.use(LocalProposer(dataclasses.replace(speculative, policy=policy), draft_engine))
-            tokens_per_s(stage, engine, load._replace(output=min(load.output, 48)))
-            speed = tokens_per_s(stage, engine, load)
+            draft_locally(policy)
+            speedup, result = speculating(engine, load, plain_speeds[load])
             check = f"{LARGE}, {method}, {load.label}"
-            result = f"{speed:.1f} tokens/s, {speed / plain_speed:.2f}x plain"
             if method == "auto" and load.streams == 1:
-                stage.aim(check, speed >= SPEEDUP_GOAL * plain_speed, result)
+                stage.aim(check, speedup >= SPEEDUP_GOAL, result)
             else:
                 stage.report(check, result)
     if stage.on_gpu:
         largest_step(stage, engine)
+    with stage.attempt(f"{LARGE}, simulated drafter"):
+        beside_simulated(stage, engine, drafter, plain_speeds)
+    engine.use(Proposer())
+    profile(stage, f"{LARGE}, a plain step", engine, loads[0])
+    draft_locally("ordinary")
+    profile(stage, f"{LARGE}, a standalone round", engine, loads[0])
+
+
+def beside_simulated(
+    stage: Stage, engine: Engine, drafter: str, plain_speeds: dict[Load, float]
+) -> None:
+    """As if the drafter had a GPU of its own. Its process uses only a CPU core."""
+    describe = session.describe
+
+    def without_bias(request):
+        """It prefers that token anyway, and a bias would have it sample a whole vocabulary."""
+        return msgspec.structs.replace(describe(request), logit_bias={})
+
+    with mock.patch.object(session, "describe", without_bias):
+        # On a CPU the target waits for each draft, or a tiny one would outrun its drafter.
+        for policy in ("hybrid", "auto") if stage.on_gpu else ("ordinary",):
+            speculative = SpeculativeConfig(
+                method="remote",
+                model=drafter,
+                policy=policy,
+                device="cpu",
+                threads=1,
+                simulated_gpu=SIMULATED_CARD,
+                synthetic_acceptance=SIMULATED_ACCEPTANCE,
+                draft_timeout_ms=None if stage.on_gpu else 60_000,
+            )
+            engine.use(build_proposer(engine.config, speculative))
+            for load, plain_speed in plain_speeds.items():
+                _, result = speculating(engine, load, plain_speed)
+                stage.report(f"{LARGE}, simulated drafter, {policy}, {load.label}", result)
+        profile(stage, f"{LARGE}, a remote round", engine, next(iter(plain_speeds)))
 
 
 def largest_step(stage: Stage, engine: Engine) -> None:
@@ -196,7 +305,8 @@ def measure(stage: Stage, job: str) -> None:
             return
         _ = stage.bytes_per_s, stage.flops_per_s  # while there is memory to measure them in
         model = folders[SMALL if job == "small" else LARGE]
-        config = EngineConfig(model, device=stage.device.type, load_format="dummy")
+        threads = None if stage.on_gpu else 1  # on a busy CPU, more only wait for each other
+        config = EngineConfig(model, device=stage.device.type, load_format="dummy", threads=threads)
         if job == "small":
             alone(stage, config, loads)
         else:

@@ -194,6 +194,11 @@ def test_gpu_check_passes_on_a_cpu(tmp_path):
         assert re.search(f"{check} +ok", done.stdout), done.stdout
     assert "of the bandwidth" in done.stdout and "x plain" in done.stdout
     assert done.stdout.count("ms to draft") == 8
+    assert len(re.findall(r"(plain|chain), ahead +ok", done.stdout)) == 2
+    assert re.search(r"simulated drafter.* [1-9]\d* of \d+ drafts accepted", done.stdout)
+    profiled = re.findall(r"a (\w+ \w+), 2 streams +\d+% idle.*\n.*kernel 1 .* \w+::", done.stdout)
+    assert profiled == ["plain step", "remote round", "plain step", "standalone round"]
+    assert done.stdout.count("ms by the warm-up") == done.stdout.count("roofline") == 2
 
 
 def test_gpu_check_goes_on_after_a_stage_that_does_not_end(tmp_path):

@@ -63,19 +63,18 @@ def is_own(address: str) -> bool:
     return users == {os.geteuid()}
 
 
-def endpoint_to_dial(address: str) -> str:
-    """The address, with the number in brackets if its host has only IPv6.
-
-    ZeroMQ looks a name up in one family. With IPv6 on for all names, it would miss the targets
-    that listen on IPv4 on a host that has both.
-    """
+def has_name(address: str) -> bool:
+    """Whether it can be dialled only once its host is looked up."""
     if address.startswith(IPC):
-        return address
+        return False
     host, port = split_tcp(address)
-    with contextlib.suppress(OSError, UnicodeError):  # a name that is unknown now may appear
-        if ":" in (number := _resolve(host)):
-            return _join_tcp(number, port)
-    return address
+    return bool(port and re.fullmatch(r"[\w.-]+", host) and re.search(r"[^\d.]", host))
+
+
+def resolve_all(address: str) -> list[str]:
+    """The address with each of its host's numbers. This may take seconds."""
+    host, port = split_tcp(address)
+    return [_join_tcp(number, port) for number in _resolve(host)]
 
 
 def listen_at(address: str) -> tuple[socket.socket, str]:
@@ -93,7 +92,7 @@ def _listen_tcp(address: str) -> tuple[socket.socket, str]:
         for each in psutil.net_if_addrs().get(host, ())
         if each.family == socket.AF_INET
     ]
-    number = of_interface[0] if of_interface else _resolve("0.0.0.0" if host == "*" else host)
+    number = (of_interface or _resolve("0.0.0.0" if host == "*" else host))[0]
     family, _, _, _, place = socket.getaddrinfo(number, port, type=socket.SOCK_STREAM)[0]
     listening = socket.create_server(place, family=family, dualstack_ipv6=number == "::")
     return listening, _join_tcp(number, listening.getsockname()[1])
@@ -129,11 +128,13 @@ def _remove_stale_socket(path: Path) -> None:
     path.unlink()
 
 
-def _resolve(host: str) -> str:
-    """The host's IPv4 number, or else its IPv6 one."""
+def _resolve(host: str) -> list[str]:
+    """The host's IPv4 numbers, or else its IPv6 ones: a target seldom listens on both."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    _, _, _, _, place = min(found, key=lambda each: each[0] != socket.AF_INET)
-    return host if ":" in host else str(place[0])  # a number keeps its zone, as in fe80::1%eth0
+    if ":" in host:
+        return [host]  # a number keeps its zone, as in fe80::1%eth0
+    numbers = list(dict.fromkeys(str(place[0]) for *_, place in found))
+    return [number for number in numbers if ":" not in number] or numbers
 
 
 def _join_tcp(number: str, port: int) -> str:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minispec.net import messages
@@ -32,6 +32,7 @@ class Peer:
     route: bytes
     hello: Hello
     heard_s: float
+    other_routes: set[bytes] = field(default_factory=set)  # of a target with several addresses
 
     @property
     def name(self) -> str:
@@ -64,13 +65,16 @@ class Link:
         self._transport = transport
         self._hello = hello  # for the peer with this id
         self._clock = clock
-        self._other = "target" if transport.routes else "drafter"
         self._inbox: Inbox[Received] = Inbox()
         self._outbox: deque[tuple[Peer, Message]] = deque(maxlen=QUEUE_MESSAGES)
         self._beat_s = self._dialled_s = clock()
         self._log = Logbook(log, clock)
         self._thread: threading.Thread | None = None
         self._closed = False
+
+    @property
+    def _other(self) -> str:
+        return "target" if self._transport.routes else "drafter"
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._serve, name="minispec-link", daemon=True)
@@ -139,14 +143,15 @@ class Link:
                 self._forget(peer, "fell silent")
             else:
                 self._tell(peer, self._hello(peer.id))
-        answered = {peer.route for peer in self.peers.values()}
-        unanswered = [route for route in self._transport.routes if route not in answered]
-        redial = now - self._dialled_s > SILENCE_S
-        for route in unanswered:
-            if redial:
+        answered = {r for peer in self.peers.values() for r in (peer.route, *peer.other_routes)}
+        if now - self._dialled_s > SILENCE_S:
+            self._dialled_s = now
+            for route in set(self._transport.routes) - answered:
                 self._transport.redial(route)
+        unanswered = [route for route in self._transport.routes if route not in answered]
+        for route in unanswered:
             self._post(route, self._hello(None))
-        if redial or not unanswered:
+        if not unanswered:
             self._dialled_s = now
         self._beat_s = now + (GREETING_S if unanswered else HEARTBEAT_S)
 
@@ -162,7 +167,9 @@ class Link:
                 self._refuse(route, str(error))
             return
         if peer := self.peers.get(sender):
-            peer.heard_s, peer.route = self._clock(), route
+            peer.heard_s = self._clock()
+            if route != peer.route:
+                self._reroute(peer, route)
         if isinstance(message, Hello):
             self._meet(sender, route, message)
         elif isinstance(message, Goodbye):
@@ -180,6 +187,14 @@ class Link:
             self.counts["queue_full"] += self._inbox.put(received, size)
             self.arrived.set()
 
+    def _reroute(self, peer: Peer, route: bytes) -> None:
+        """A drafter keeps to one of a target's addresses, or messages would overtake each other."""
+        if self._transport.routes:
+            peer.other_routes.add(route)
+        else:  # the answer tells a drafter that it knows this target already
+            peer.route = route
+            self._post(route, self._hello(peer.id))
+
     def _meet(self, sender: str, route: bytes, hello: Hello) -> None:
         mine = self._hello(sender)
         if hello.tokenizer != mine.tokenizer:
@@ -190,7 +205,7 @@ class Link:
             peer.hello = hello
             return
         for old in self.peers.values():
-            if old.route == route:
+            if route in (old.route, *old.other_routes):
                 self._forget(old, "restarted")
         if self._other == "drafter" and len(self.peers) >= MAX_DRAFTERS:
             self._refuse(route, f"the target has its limit of {MAX_DRAFTERS} drafters", hello.name)

@@ -1,6 +1,7 @@
 """Who may join the draft link: which secret guards an address, and the keys behind a secret."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -77,6 +78,7 @@ def mismatch_advice(keys: Keys | None) -> str:
     )
 
 
+@functools.cache  # scrypt is slow on purpose
 def _derive(saved: bytes, file: str) -> Keys:
     try:
         saved = saved.decode("utf-8-sig").replace("\r\n", "\n").encode()

@@ -12,8 +12,9 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from minispec.api.errors import ConfigError
-from minispec.net.addresses import endpoint_to_dial, is_local, is_own, listen_at, socket_file
+from minispec.net.addresses import has_name, is_local, is_own, listen_at, socket_file
 from minispec.net.messages import MAX_MESSAGE_BYTES
+from minispec.net.names import Name
 from minispec.net.security import Keys, check_listen_address, default_keys, mismatch_advice
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ SEND_MESSAGES = 256
 LARGE_FRAME_BYTES = 2**18  # from here on, a frame's bytes are counted until it has left
 SEND_LARGE_BYTES = 64 * 2**20
 POLL_MESSAGES, POLL_BYTES = 256, 2**20  # a poll takes no more from a socket once it has either
+MAX_TARGETS = 256  # each takes three of the 1,023 sockets that ZeroMQ allows
 RECONNECT_MS = 100  # ZeroMQ's default
 LINGER_MS = 200  # time for a goodbye to leave; ZeroMQ's default is for ever
 
@@ -38,15 +40,19 @@ Delivery = Literal["sent", "full", "unreachable"]
 class Transport(Protocol):
     """May lose, delay or damage frames. One thread uses it; `wake` alone is for others."""
 
-    routes: Sequence[bytes]  # those that this side dials; a listener has none
     counts: Counter[str]
+
+    @property
+    def routes(self) -> Sequence[bytes]:
+        """Those that this side dials at present. A listener has none."""
 
     def send(self, route: bytes, frame: bytes) -> Delivery: ...
 
     def poll(self, timeout_s: float) -> list[tuple[bytes, bytes]]:
         """(route, frame) pairs, as soon as there are any, or nothing after the timeout."""
 
-    def redial(self, route: bytes) -> None: ...
+    def redial(self, route: bytes) -> None:
+        """For a route on which nobody answers. It may be given up instead."""
 
     def wake(self) -> None:
         """Make `poll` return now."""
@@ -223,7 +229,7 @@ class Listener(_Sockets):
 
 
 class Dialer(_Sockets):
-    """The drafter's end. A route is a target's address.
+    """The drafter's end. A route is a target's address, with a number in place of a host name.
 
     Where a local target turns down the user's own secret, it tries once in the clear, provided
     that the listener is this user's too: an open target, or a tunnel. It serves no other user's.
@@ -236,25 +242,30 @@ class Dialer(_Sockets):
             if not is_local(address) and not keys and not allow_insecure:
                 log.warning("the link to %s has no cluster secret, so it is in the clear", address)
         super().__init__({each: keys or default_keys(each, allow_insecure) for each in addresses})
-        self.routes: Sequence[bytes] = [address.encode() for address in self._keys]
-        self._dealers = {route: self._open(zmq.DEALER, route.decode()) for route in self.routes}
-        self._endpoints: dict[bytes, str] = {}  # as last given to ZeroMQ
+        self._dealers: dict[bytes, zmq.Socket[bytes]] = {}
         self._hang_ups: Counter[str] = Counter()  # since the last handshake that succeeded
         self._secret_given = bool(keys)
         self._may_fall_back: set[str] = set()  # once for each dial
-        for route, dealer in self._dealers.items():
-            dealer.immediate = True  # queue nothing for a target that is not there
+        self._names = [Name(each, self.wake) for each in self._keys if has_name(each)]
+        self._fixed = [each for each in self._keys if not has_name(each)]
+        for address in self._fixed:
             try:
-                self._dial(route)
+                self._add(address)
             except zmq.ZMQError as error:
                 self.close()
-                raise ConfigError(f"cannot connect to {route.decode()}: {error}") from error
+                raise ConfigError(f"cannot connect to {address}: {error}") from error
+
+    @property
+    def routes(self) -> Sequence[bytes]:
+        return list(self._dealers)
 
     def send(self, route: bytes, frame: bytes) -> Delivery:
         return self._send(self._dealers[route], route, frame, routed=False)
 
     def poll(self, timeout_s: float) -> list[tuple[bytes, bytes]]:
         self._wait(timeout_s)
+        for name in self._names:
+            self._dial_new(name)
         return [
             received
             for route, dealer in self._dealers.items()
@@ -262,13 +273,56 @@ class Dialer(_Sockets):
         ]
 
     def redial(self, route: bytes) -> None:
-        """ZeroMQ neither notices a host that vanished, nor retries after a refused handshake."""
-        self._hang_up(route)
-        self._dial(route)
+        """ZeroMQ neither notices a host that vanished, nor retries after a refused handshake.
+
+        An address that has left its name is given up only here, once it is silent too: a target
+        leaves DNS as it starts to drain, and still needs drafts then.
+        """
+        address = route.decode()
+        if address in self._fixed or any(address in name.numeric for name in self._names):
+            self._hang_up(route)
+            self._dial(route)
+        else:
+            self._remove(address)
+
+    def close(self) -> None:
+        for name in self._names:
+            name.close()
+        super().close()
+
+    def _dial_new(self, name: Name) -> None:
+        for address in name.numeric:
+            if address.encode() in self._dealers:
+                continue
+            if len(self._dealers) < MAX_TARGETS:
+                self._keys[address] = self._keys[name.address]
+                self._add(address)
+            elif name.address not in self._warned:
+                self._warned.add(name.address)
+                log.warning("%s has more targets than the limit of %d", name.address, MAX_TARGETS)
+
+    def _add(self, address: str) -> None:
+        dealer = self._dealers[address.encode()] = self._open(zmq.DEALER, address)
+        dealer.immediate = True  # queue nothing for a target that is not there
+        dealer.ipv6 = "[" in address
+        self._dial(address.encode())
+
+    def _remove(self, address: str) -> None:
+        dealer, monitor = self._dealers.pop(address.encode()), self._monitor_of(address)
+        dealer.disable_monitor()
+        for opened in (monitor, dealer):
+            self._poller.unregister(opened)
+            opened.close(0)
+        del self._monitors[monitor], self._keys[address], self._hang_ups[address]
+        self._warned.discard(address)
+        self._may_fall_back.discard(address)
+
+    def _monitor_of(self, address: str) -> zmq.Socket[bytes]:
+        return next(each for each, watched in self._monitors.items() if watched == address)
 
     def _hang_up(self, route: bytes) -> None:
         with contextlib.suppress(zmq.ZMQError):  # it has given that connection up already
-            self._dealers[route].disconnect(self._endpoints[route])
+            self._dealers[route].disconnect(route.decode())
 
     def _dial(self, route: bytes) -> None:
         address, dealer = route.decode(), self._dealers[route]
@@ -278,10 +332,8 @@ class Dialer(_Sockets):
             dealer.curve_publickey = keys.drafter_public
             if not self._secret_given:
                 self._may_fall_back.add(address)
-        endpoint = self._endpoints[route] = endpoint_to_dial(address)
-        dealer.ipv6 = "[" in endpoint
         dealer.reconnect_ivl = RECONNECT_MS
-        dealer.connect(endpoint)
+        dealer.connect(address)
 
     def _handshake_failed(self, address: str, hint: str) -> None:
         if address in self._may_fall_back:
@@ -293,16 +345,16 @@ class Dialer(_Sockets):
                 dealer = self._dealers[route]
                 dealer.curve_server = False  # which turns CURVE off
                 dealer.reconnect_ivl = -1  # the next to listen there may be another user
-                dealer.connect(self._endpoints[route])
+                dealer.connect(address)
                 return
         super()._handshake_failed(address, hint)
 
     def _forget_events(self, address: str) -> None:
         """ZeroMQ may have tried many times before anyone looked. That is all one failure."""
         self._hang_ups[address] = 0
-        for monitor in [each for each, watched in self._monitors.items() if watched == address]:
-            while monitor.poll(0):
-                monitor.recv_multipart()
+        monitor = self._monitor_of(address)
+        while monitor.poll(0):
+            monitor.recv_multipart()
 
     def _note(self, address: str, event: int) -> None:
         """A target with another secret cannot read the greeting, and only hangs up."""

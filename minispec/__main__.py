@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from minispec.cli.command import version
+from minispec.api.version import version
 from minispec.cli.flags import Parser, run_command
 
 COMMANDS = {
@@ -22,7 +22,7 @@ def main() -> None:
         + "\n".join(f"  {name}  {text}" for name, (_, text) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("-v", "--version", action="version", version=version())
+    parser.add_argument("-v", "--version", action="version", version=f"minispec {version()}")
     parser.add_argument("command", choices=COMMANDS, help="each has a --help of its own")
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     module = importlib.import_module(COMMANDS[command][0])

@@ -10,11 +10,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from importlib import metadata
 from typing import Any, NoReturn
 
 from minispec.api.errors import ConfigError
 from minispec.api.options import kinds
+from minispec.api.version import version
 from minispec.cli import vllm
 from minispec.cli.flags import Parser, flags_of, naming_flags, respell
 from minispec.cli.settings_file import read_entries
@@ -27,13 +27,6 @@ KEY_VARIABLES = ("MINISPEC_API_KEY", "VLLM_API_KEY")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 SWITCH_VALUES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SPECULATIVE = "--speculative-config"
-
-
-def version() -> str:
-    try:
-        return f"minispec {metadata.version('minispec')}"
-    except metadata.PackageNotFoundError:
-        return "minispec (not installed)"
 
 
 class ServerParser(Parser):
@@ -50,7 +43,7 @@ class ServerParser(Parser):
         self._has_key = False  # among the words that are being read
         self._place = ""  # in the file, while one of its entries is read
         self.add_argument("MODEL", nargs="?", help="the same as --model")
-        self.add_argument("--version", action="version", version=version())
+        self.add_argument("--version", action="version", version=f"minispec {version()}")
         self._add("--config", action="append", metavar="FILE", help="YAML with flags as keys")
         self._add("--log-level", type=str.lower, choices=LOG_LEVELS, help="(default: info)")
         self.add_argument("--remark", action="append", help=argparse.SUPPRESS)  # for the log

@@ -133,7 +133,7 @@ def parse_counts(flag: str, text: str) -> list[int]:
 
 def run_command(main: Callable[[], None]) -> None:
     """Run an entry point with its log on, and report the user's mistakes in one line."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("minispec").setLevel(logging.INFO)
     try:
         main()

@@ -50,6 +50,15 @@ class ServerConfig(Config):
         2048, "memory that all open requests may hold together, beyond which they get a 429", ge=1
     )
     drain_timeout_s: float = option(30.0, "seconds that SIGTERM lets open requests run on", ge=0)
+    step_timeout_s: float | None = option(
+        None,
+        "end the server, with status 1, if a step takes longer "
+        "(default: 300, or what a slow CPU needs for the largest step)",
+        gt=0,
+    )
+
+    # The log.
+    enable_access_log: bool = option(False, "log every request, and not only those that fail")
     log_interval_s: float = option(10.0, "seconds between status lines while busy", gt=0)
 
     def __post_init__(self) -> None:

@@ -81,7 +81,7 @@ def _exit_with_parent(leftovers: Sequence[Path]) -> None:
 def _main(function: str, *leftovers: str) -> None:
     keywords = json.loads(sys.stdin.readline())
     _exit_with_parent([Path(each) for each in leftovers])
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         pkgutil.resolve_name(function)(**keywords)
     except MinispecError as error:

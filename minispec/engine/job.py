@@ -15,6 +15,8 @@ class Job:
 
     def __init__(self, prompts: Sequence[Any]) -> None:
         self.prompts = prompts  # as `PromptChecker.check` returned them
+        self.name = "request"  # the ids of its requests start with it
+        self.arrived_s: float | None = None  # by the engine's clock, if its wait is to count
         self.results: list[RequestOutput] = []  # empty until the engine has every prompt
         self.unfinished = len(prompts)
         self.error: BaseException | None = None

@@ -148,11 +148,12 @@ class Stepper:
         with _blaming(job):
             for prompt in job.prompts:
                 choices: list[Completion] = []
-                for choice in self.engine.make_choices(f"request-{next(self._numbers)}", prompt):
+                for choice in self.engine.make_choices(f"{job.name}-{next(self._numbers)}", prompt):
                     if added or choices:
                         yield
                     if job.dropped:
                         return
+                    choice.arrived_s = job.arrived_s or choice.arrived_s
                     choices.append(choice)
                 added.append(result := self.engine.add_choices(choices))
                 self._job_of[result.request_id] = job

@@ -1,4 +1,4 @@
-"""A log that peers cannot flood."""
+"""A log that peers and clients cannot flood."""
 
 import logging
 from collections import deque
@@ -18,13 +18,14 @@ class Logbook:
         self._warnings: deque[str] = deque(maxlen=16)  # logged lately
 
     def info(self, text: str) -> None:
-        self._write(logging.INFO, text)
+        self.write(logging.INFO, text)
 
     def warn_once(self, text: str) -> None:
-        if text not in self._warnings and self._write(logging.WARNING, text):
+        if text not in self._warnings and self.write(logging.WARNING, text):
             self._warnings.append(text)
 
-    def _write(self, level: int, text: str) -> bool:
+    def write(self, level: int, text: str) -> bool:
+        """Returns whether the line was let through."""
         if self._clock() - self._started_s >= PERIOD_S:
             self._started_s, self._lines = self._clock(), 0
         self._lines += 1

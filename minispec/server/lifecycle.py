@@ -22,7 +22,8 @@ from minispec.engine.device import openmp
 from minispec.server.http import limits
 from minispec.server.http.connections import Connection
 from minispec.server.http.gate import Gate, with_cors
-from minispec.server.routes.app import create_app
+from minispec.server.http.traffic import Traffic
+from minispec.server.routes.app import create_app, handler_of
 from minispec.server.signals import Signals, exit_now
 from minispec.server.worker import Worker
 
@@ -48,8 +49,9 @@ class Port(socket.socket):
         if threading.current_thread() is threading.main_thread():
             self.signals.watch()
         self.gate = Gate()
+        guarded = with_cors(self.gate, config.allowed_origins)
         settings = uvicorn.Config(
-            with_cors(self.gate, config.allowed_origins),
+            Traffic(guarded, handler_of, config.enable_access_log),
             http=Connection,
             ws="none",
             interface="asgi3",
@@ -135,11 +137,11 @@ def _drain(worker: Worker, port: Port) -> None:
     )
     worker.stop()
     _wait(port.hang_up(), GOODBYE_S)
-    if hurried.is_set():
-        exit_now()
+    if hurried.is_set() or worker.stuck:
+        exit_now(int(worker.died))
     if not worker.ended.wait(GOODBYE_S):
         log.warning("the engine's last step has not ended; exiting without it")
-        exit_now()
+        exit_now(int(worker.died))
 
 
 def _wait(condition: Callable[[], bool], timeout_s: float) -> None:

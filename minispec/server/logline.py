@@ -46,6 +46,8 @@ class LogLine:
             parts.append(f"speed-up {new['plain_seconds'] / new['round_seconds']:.2f}x")
         if new["events/guesses"]:
             parts.append(f"{new['events/guesses'] / elapsed_s:.1f} drafts/s")
+        if busy_s := new["seconds/users"] + new["seconds/drafting"]:
+            parts.append(f"{new['seconds/users'] / busy_s:.0%} of the work for its own users")
         parts += [
             f"{k} {status[k]}" for k in ("mode", "drafters", "targets", "sessions") if k in status
         ]
@@ -54,8 +56,12 @@ class LogLine:
             keys = f"drafter_accepted_tokens/{name}", f"drafter_judged_tokens/{name}"
             counts = new if 0 <= new[keys[0]] <= new[keys[1]] else totals  # else it has restarted
             share = counts[keys[0]] / counts[keys[1]]
-            reply_ms = 1000 * totals[f"drafter_reply_seconds/{name}"]
-            parts.append(f"{name!r} is right {share:.0%} and replies in {reply_ms:.0f} ms")
+            verdict = f"{name!r} is right {share:.0%}"
+            if (reply_s := totals.get(f"drafter_reply_seconds/{name}")) is not None:
+                verdict += f" and replies in {1000 * reply_s:.0f} ms"
+            if (worth := totals.get(f"drafter_worth/{name}")) is not None:
+                verdict += f" (worth {worth:.2f} tokens a round)"
+            parts.append(verdict)
         log.info("%s", ", ".join(parts))
 
 

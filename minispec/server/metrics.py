@@ -41,6 +41,9 @@ FAMILIES = {
     "drafter_reply_seconds": Family(
         "gauge", "From asking a drafter to its first draft; a moving average.", "drafter"
     ),
+    "drafter_worth": Family(
+        "gauge", "Tokens that a drafter adds to a request's round, less its waits.", "drafter"
+    ),
     "drafter_sessions": Family("gauge", "Requests that a drafter drafts for.", "drafter"),
     "breaker_open": Family("gauge", "Drafters that are left out for missing their deadlines."),
     "rollback_ratio": Family("gauge", "Share of requests whose prepared drafts were just wrong."),
@@ -49,6 +52,13 @@ FAMILIES = {
     "draft_step_seconds": Family("gauge", "One drafted token, with queueing and the network."),
     "targets": Family("gauge", "Targets that this drafter is connected to."),
     "sessions": Family("gauge", "Requests of targets that this drafter drafts for."),
+    "seconds": Family(
+        "counter",
+        "A drafter's time in steps, for its users or drafting.",
+        "work",
+        (),
+        "busy_seconds",
+    ),
     "events": Family(
         "counter",
         "Things that happened in speculation, such as timeouts and rollbacks.",
@@ -102,6 +112,7 @@ class Monitor(Collector):
             ("prefix_cache_hits", stats.cached_prompt_tokens, "Prompt tokens found in the cache."),
         ):
             yield self._metric(f"vllm:{name}", Family("counter", meaning), {"": value})
+        yield self._cache_config()
         family = Family("counter", "Sequences that ended, by the reason.", "finished_reason")
         reasons = {why: stats.finished[why] for why in ("stop", "length", "abort", "error")}
         yield self._metric("vllm:request_success", family, reasons)
@@ -111,6 +122,19 @@ class Monitor(Collector):
                     s._replace(labels=self._labels | s.labels) for s in metric.samples
                 ]
                 yield metric
+
+    def _cache_config(self) -> Metric:
+        """Load balancers such as the Gateway API's read the pool's size here."""
+        pool = self.engine.pool
+        settings = {
+            "block_size": pool.block_size,
+            "num_gpu_blocks": pool.num_blocks,
+            "enable_prefix_caching": pool.prefix_caching,
+            "gpu_memory_utilization": self.engine.config.gpu_memory_utilization,
+        }
+        metric = Metric("vllm:cache_config_info", "The KV pool's settings, as labels.", "gauge")
+        metric.add_sample(metric.name, self._labels | {k: str(v) for k, v in settings.items()}, 1)
+        return metric
 
     def _of_speculation(self) -> Iterator[Metric]:
         stats, totals = self.engine.stats, self.engine.stats.speculation

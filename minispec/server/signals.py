@@ -27,13 +27,13 @@ def exit_on_signal() -> None:
         signal.signal(number, lambda *_: exit_now())
 
 
-def exit_now() -> NoReturn:
+def exit_now(status: int = 0) -> NoReturn:
     """End without waiting for any thread, and leave no child, socket file or scratch folder."""
     try:
         _remove_socket_files()
         end_children()
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 class Signals:

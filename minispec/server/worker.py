@@ -18,6 +18,7 @@ from minispec.engine.text.logprobs import Packed
 from minispec.engine.text.prompts import Checked, CheckedParams
 from minispec.server.http.backend import HttpJob
 from minispec.server.metrics import Monitor
+from minispec.server.watchdog import Watchdog, default_timeout_s
 from minispec.spec.drafter.service import DraftService
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,9 @@ class Worker(Stepper):
         self.sampling_defaults: Mapping[str, Any] = engine.defaults.sampling
         self.monitor = Monitor(engine, lambda: (service or engine.proposer).status())
         self.died = False
+        self.stuck = False  # its thread will never end
         self.ended = threading.Event()
+        self._watchdog = Watchdog(config.step_timeout_s or default_timeout_s(engine.runner))
         self._wake = service.link.arrived if service else threading.Event()
         self._open: set[HttpJob] = set()  # the event loop's, which fails them without waiting
         engine.grammars.prepare_early()  # now, since it holds the GIL for up to a second
@@ -50,6 +53,8 @@ class Worker(Stepper):
     def start(self) -> None:
         self._event_loop = asyncio.get_running_loop()
         super().start()
+        watching = self.ended, self._give_up
+        threading.Thread(target=self._watchdog.watch, args=watching, daemon=True).start()
 
     def stop(self) -> None:
         """End the engine's thread after its present step. Open jobs fail now."""
@@ -70,7 +75,7 @@ class Worker(Stepper):
     def open(self, job: HttpJob) -> None:
         self._require_alive()
         self._open.add(job)
-        job.on_added = self._pack_logprobs
+        job.on_added, job.arrived_s = self._pack_logprobs, self.engine.clock()
         self.call(lambda: self._take(job))
 
     def release(self, job: HttpJob) -> None:
@@ -105,11 +110,18 @@ class Worker(Stepper):
             self._on_loop(self._fail_open_jobs)
         self.ended.set()
 
+    def _give_up(self, stack: str) -> None:
+        problem = "a step has taken more than %g s (--step-timeout-s), so the server ends. It is at"
+        log.error(problem + "\n%s", self._watchdog.timeout_s, stack)
+        self.stuck = self.died = True
+        self._on_loop(self._fail_open_jobs)
+
     def _turn(self) -> None:
-        if self.service:
-            self._report(self.service.step())
-        else:
-            self.engine.step_overlapped(self._report)
+        with self._watchdog:
+            if self.service:
+                self._report(self.service.step())
+            else:
+                self.engine.step_overlapped(self._report)
         self.monitor.log_now_and_then(self.config.log_interval_s)
         busy = self.service.busy if self.service else self.engine.has_unfinished_requests()
         if not (busy or self._tasks or self._done) and self._inbox.empty():

@@ -24,6 +24,7 @@ from minispec.server.http.backend import Backend
 from minispec.server.http.budget import Budget, Claim
 from minispec.server.http.pools import SLICE_BYTES, Pool, ThreadPools, pool_for
 from minispec.server.http.responses import send_pieces, send_stream, send_whole
+from minispec.server.http.traffic import visit_of
 
 # From a body to work for the engine, or to the answer's JSON. It runs in a thread.
 Handler = Callable[[bytes, Claim], GenerationRequest | bytes]
@@ -46,6 +47,7 @@ class Exchange(Response):
         self._chunks: list[bytes] = []  # of the body, until a thread takes them
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._visit = visit_of(scope)
         try:
             size = await self._read(Request(scope, receive))
             await _first_to_end(self._answer(pool_for(size), send), _disconnect(receive))
@@ -114,11 +116,14 @@ class Exchange(Response):
         job = admitted.job
         self._claim.hold()
         job.on_ended = self._claim.let_go
-        send_results = send_stream if job.streaming else send_whole
+        job.name = self._visit.id
         accounting = asyncio.create_task(self._account(admitted))
         try:
             self._backend.open(job)
-            await send_results(job, admitted.writer, self._pools, send)
+            if job.streaming:
+                await send_stream(job, admitted.writer, self._pools, send, self._visit)
+            else:
+                await send_whole(job, admitted.writer, self._pools, send)
         finally:
             accounting.cancel()
             self._backend.release(job)

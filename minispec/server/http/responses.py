@@ -12,6 +12,7 @@ from minispec.api.outputs import RequestOutput
 from minispec.server.http.backend import HttpJob
 from minispec.server.http.failures import body_of, error_body, status_of
 from minispec.server.http.pools import ThreadPools, take_slice
+from minispec.server.http.traffic import Visit
 
 JSON = (b"content-type", b"application/json")
 EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -68,7 +69,9 @@ async def send_pieces(pieces: Iterator[bytes], pools: ThreadPools, send: Send) -
     await send(_body(data, more=False))
 
 
-async def send_stream(job: HttpJob, writer: AnswerWriter, pools: ThreadPools, send: Send) -> None:
+async def send_stream(
+    job: HttpJob, writer: AnswerWriter, pools: ThreadPools, send: Send, visit: Visit
+) -> None:
     await send(_start(EVENTS))
     data = b""
     try:
@@ -87,6 +90,7 @@ async def send_stream(job: HttpJob, writer: AnswerWriter, pools: ThreadPools, se
             raise job.error
         data += writer.end_stream(None)
     except MinispecError as error:
+        visit.failure = status_of(error)
         data += writer.end_stream(error)
     await send(_body(data, more=False))
 

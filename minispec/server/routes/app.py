@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from minispec.api.errors import MinispecError
+from minispec.api.version import version
 from minispec.config import ServerConfig
 from minispec.server.http import limits
 from minispec.server.http.admission import Client, GenerationRequest
@@ -18,6 +19,7 @@ from minispec.server.http.budget import MB, Budget, Claim
 from minispec.server.http.exchange import Exchange
 from minispec.server.http.pools import ThreadPools
 from minispec.server.http.responses import error_response, failure_response, json_response
+from minispec.server.http.traffic import visit_of
 from minispec.server.routes import chat, completions, models, tokenize
 from minispec.server.routes.common.served import ServedModel
 
@@ -29,6 +31,7 @@ GET: dict[str, Get] = {
     "/v1/models": models.list_all,
     "/v1/models/{name:path}": models.describe,
     "/tokenizer_info": tokenize.info,
+    "/version": lambda _: {"version": version()},
 }
 POST: dict[str, Post] = {
     "/v1/completions": completions.complete,
@@ -52,6 +55,13 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         guarded.add_api_route(path, api.post(post), methods=["POST"])
     app.include_router(guarded)
     return app
+
+
+def handler_of(path: str) -> str:
+    """The route of a path, as a label."""
+    if path.startswith("/v1/models/"):
+        return "/v1/models/{name}"
+    return path if path in GET or path in POST else "none"
 
 
 class Api:
@@ -82,8 +92,9 @@ class Api:
     async def health(self) -> Response:
         return json_response(self.backend.health())
 
-    async def metrics(self) -> Response:
+    async def metrics(self, request: Request) -> Response:
         text = self.backend.metrics() + self.budget.metrics(self.served.name)
+        text += visit_of(request.scope).metrics()
         return Response(text, media_type="text/plain; version=0.0.4")
 
     def get(self, route: Get) -> Endpoint:

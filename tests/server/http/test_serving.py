@@ -108,7 +108,7 @@ def engine(tmp_path_factory):
 @pytest.fixture
 def make(engine, monkeypatch):
     servers = []
-    monkeypatch.setattr(lifecycle, "exit_now", lambda: pytest.fail("the engine is stuck"))
+    monkeypatch.setattr(lifecycle, "exit_now", lambda _: pytest.fail("the engine is stuck"))
     monkeypatch.setattr(connections, "CHECK_S", 0.02)
     yield lambda **settings: servers.append(LocalServer(engine, **settings)) or servers[-1]
     for server in servers:
@@ -201,12 +201,13 @@ def test_health_tells_each_state_and_a_drain_finishes_what_is_open(make):
 
 def test_a_request_that_outlasts_the_drain_is_told_why(make, engine):
     server = make(drain_timeout_s=0).serve()
+    server.http.headers["X-Request-Id"] = "late"
     stream = server.stream(**ENDLESS)
     next(stream)
     server.port.signals.first.set()
     assert list(stream)[-1]["error"]["message"] == "the server is shutting down"
     server.serving.result(PATIENCE_S)
-    engine.abort("request-0")
+    engine.abort("late-0")
 
 
 def test_a_page_can_pass_the_preflight_and_read_every_error(make):

@@ -1,6 +1,7 @@
 """The main loop: propose, schedule, launch, verify, commit."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,9 @@ from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Outcome, Request
 from minispec.engine.runner import simulated
-from minispec.engine.sampling import noise
+from minispec.engine.runner.tails import Tails
+from minispec.engine.runner.timing import PassCosts, time_passes
+from minispec.engine.sampling import noise, picks, rows
 from minispec.engine.scheduler import SCORING_TOKENS, Scheduler
 from minispec.engine.states import States
 from minispec.engine.stats import Stats
@@ -93,10 +96,18 @@ class Engine:
         self._ended: list[Request] = []  # of which the proposer has not been told
         self._unwritten: list[Committed] = []
         self._urgent: list[Committed] = []  # unwritten too: first tokens, and last ones
+        self.tails = Tails(self.vocab_size, runner.device, runner.recorder)
+        for tail in () if config.drafts_only else picks.USUAL:
+            self.tails.record(tail, rows.EXAMPLE)
         if runner.device.type == "cuda" and not config.drafts_only:
             noise.fused_race(runner.device)
         rules_process = runner.asynchronous and not config.drafts_only
         self._restore_collector = collector.calm() if rules_process else lambda: None
+
+    @functools.cached_property
+    def pass_costs(self) -> PassCosts:
+        """Timed when first asked for, which takes seconds."""
+        return time_passes(self.runner, self.pool, self.clock)
 
     def use(self, proposer: Proposer) -> None:
         """Take drafts from `proposer`, in place of the present one."""
@@ -225,12 +236,12 @@ class Engine:
         is_plain = type(self.proposer) is Proposer and self.acceptance_rule is None
         if not (is_plain and self.runner.asynchronous):
             return None
-        if not (rows := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
+        if not (row_of := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
             return None
-        with flight.placeholders(request for request in rows if request.room > 0):
+        with flight.placeholders(request for request in row_of if request.room > 0):
             if not (work := self.scheduler.schedule()):
                 return None
-            return self._launch(work, flight.feed(work, rows, flying.verification.picks))
+            return self._launch(work, flight.feed(work, row_of, flying.verification.picks))
 
     def _propose(self) -> None:
         for request in self.scheduler.running:
@@ -263,7 +274,7 @@ class Engine:
         self.proposer.launched()
         download, rule = self.runner.download, self.acceptance_rule
         if rule is None:
-            verification = Verification(logits, work, download)
+            verification = Verification(logits, work, download, self.tails)
         else:
             verification = RuledVerification(logits, work, download, rule)
         states = None

@@ -15,6 +15,7 @@ from minispec.engine.device.transfer import Download
 from minispec.engine.request import Request
 from minispec.engine.sampling.penalties import adjust
 from minispec.engine.sampling.picks import OPEN, Picker
+from minispec.engine.sampling.rows import RunTail, eagerly
 from minispec.engine.sampling.scores import PickLogprobs, score_prompts, tokens_to_score
 from minispec.engine.work import Work
 
@@ -37,6 +38,7 @@ class Verification:
         logits: torch.Tensor,
         work: Sequence[Work],
         download: Callable[[Sequence[torch.Tensor]], Download],
+        run: RunTail = eagerly,
     ) -> None:
         self._work = [item for item in work if item.num_picks]
         self._scored = [item for item in work if item.request.scored is not None]
@@ -49,7 +51,7 @@ class Verification:
         self._logits = logits
         self._logprobs = PickLogprobs(logits, self._work)  # before the penalties change the logits
         adjust(logits, self._work)
-        self._picker = Picker(self._work)
+        self._picker = Picker(self._work, run)
         self.picks = self._picker.pick(logits).where(logits.amax(1).isfinite(), NOT_NUMBERS)
         self._results = self._fetch()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minispec import LLM, Proposer
-from minispec.config import DrafterConfig, EngineConfig
+from minispec.config import DrafterConfig
 from minispec.engine.runner.runner import Runner
 from minispec.engine.sampling import picks
 from tests.support.engines import (
@@ -162,10 +162,12 @@ def test_steps_go_on_after_one_that_broke_off(target):
     assert token_ids([result]) == [reference_greedy(target, PROMPTS[1], 12)]
 
 
-def test_the_warm_up_times_passes_that_the_model_can_run(target):
-    runner = make_engine(target, num_kv_blocks=7, max_num_seqs=5, max_model_len=30).runner
-    runner._time_passes(EngineConfig(target))
-    assert list(runner.costs.by_tokens) == [1, 16, 64, 91, 128]
+def test_the_warm_up_times_passes_that_the_model_can_run_and_spoils_no_cached_prefix(target, fed):
+    engine = make_engine(target, num_kv_blocks=7, max_num_seqs=5, max_model_len=30)
+    expected = token_ids(generate(engine, [PROMPTS[1]], greedy(8)))
+    assert list(engine.pass_costs.by_tokens) == [1, 16, 64, 91, 128]
+    assert token_ids(generate(engine, [PROMPTS[1]], greedy(8))) == expected
+    assert engine.pool.usage == 0
 
 
 @pytest.mark.parametrize("blocks", [28, 256])

@@ -169,8 +169,8 @@ class World:
         engine.runner.forward = lambda batch: self.advance(step_s) or forward(batch)
         config = SpeculativeConfig(model=model, policy=policy, **speculative or {})
         self.proposer = LocalProposer(config, engine)
-        self.engine.use(self.proposer)
         self.sleep = self.advance  # there is no link to keep going
+        self.engine.use(self.proposer)
 
     def kill(self, node):
         self.nodes.remove(node)

@@ -25,7 +25,6 @@ from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
 from minispec.engine.runner import roofline
 from minispec.engine.runner.simulated import PREFERRED_TOKEN
-from minispec.engine.runner.timing import time_passes
 from minispec.spec.target import session
 from minispec.spec.target.local import LocalProposer
 from tests.support.engines import random_prompts
@@ -136,13 +135,7 @@ def speculating(engine: Engine, load: Load, plain_speed: float) -> tuple[float, 
 def costs(stage: Stage, name: str, engine: Engine) -> None:
     """What the warm-up measured, beside what a simulated card of this kind would take."""
     runner = engine.runner
-    measured = runner.costs or time_passes(  # a CPU's warm-up times nothing
-        lambda batch: stage.seconds(lambda: runner.forward(batch)),
-        runner.limits._replace(model_len=4, seqs=2),
-        runner.num_blocks,
-        runner.block_size,
-        engine.vocab_size,
-    )
+    measured = engine.pass_costs
     device = torch.cuda.get_device_name().lower() if stage.on_gpu else ""
     kind = next((kind for kind in roofline.CARDS if kind in device), SIMULATED_CARD)
     card = roofline.CARDS[kind].reached(roofline.BANDWIDTH_SHARE, roofline.ARITHMETIC_SHARE)

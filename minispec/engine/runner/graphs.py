@@ -21,6 +21,8 @@ from minispec.engine.model.attention import Attention, Inputs
 from minispec.engine.model.decoder import Decoder, Taps
 from minispec.engine.runner.limits import Limits
 
+LOGIT_ROWS = 128  # a larger pass is long enough to hide the launches that follow it
+
 Pass = Callable[[], None]
 Record = Callable[[Pass], Pass]
 
@@ -128,12 +130,18 @@ class Graphs:
         self._padded = np.array(self.sizes)[np.searchsorted(self.sizes, range(largest + 1))]
         shape = (largest, model.arch.hidden_size)
         self._hidden = hidden = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+        shape = (min(largest, LOGIT_ROWS), model.arch.vocab_size)
+        self._logits = logits = torch.empty(shape, device=kernels.device)
+        self._model = model
         self._taps = taps = model.empty_taps(hidden_layers, largest)
 
         def forward(inputs: Inputs) -> None:
             size = len(inputs.tokens)
             own = Taps(hidden_layers, taps.states[:size]) if taps else None
-            hidden[:size].copy_(model(*inputs, own))
+            if size <= LOGIT_ROWS:
+                logits[:size].copy_(model.logits(model(*inputs, own)))
+            else:
+                hidden[:size].copy_(model(*inputs, own))
 
         max_blocks = limits.step_blocks(attention.planner.block_size)
         self._replays = Replays(forward, attention, self.sizes, limits.seqs, max_blocks, record)
@@ -142,14 +150,15 @@ class Graphs:
         sizes: np.ndarray = np.maximum(tokens, self._padded.take(tokens, mode="clip"))
         return sizes
 
-    def run(self, batch: Batch, taps: Taps | None = None) -> torch.Tensor | None:
-        """The batch's hidden states, which the next replay overwrites. None if no graph fits."""
-        if self._replays.run(batch) is None:
+    def run(self, batch: Batch, rows: torch.Tensor, taps: Taps | None) -> torch.Tensor | None:
+        """The logits of these rows of the batch. None if no graph fits."""
+        if (size := self._replays.run(batch)) is None:
             return None
-        count = len(batch.tokens)
         if taps and self._taps:
-            taps.states.copy_(self._taps.states[:count])
-        return self._hidden[:count]
+            taps.states.copy_(self._taps.states[: len(batch.tokens)])
+        if size <= LOGIT_ROWS:
+            return self._logits.index_select(0, rows)
+        return self._model.logits(self._hidden.index_select(0, rows))
 
 
 class CudaRecorder:

@@ -28,7 +28,6 @@ from minispec.engine.proposer import Proposer
 from minispec.engine.runner import memory
 from minispec.engine.runner.graphs import CudaRecorder, Graphs, Record
 from minispec.engine.runner.limits import Limits, max_picks, model_len
-from minispec.engine.runner.timing import PassCosts, time_passes
 from minispec.engine.states import Seen
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,6 @@ class Runner:
         self.max_picks = max_picks(config)
         self.graphs: Graphs | None = None
         self.recorder: Callable[[], Record] | None = None  # where graphs can be recorded
-        self.costs: PassCosts | None = None  # a CPU's passes take too long to time in advance
         self.seen: Seen | None = None  # of the last pass, while a proposer watches
         self._hidden_layers: tuple[int, ...] = ()
         self._all_logits = False
@@ -139,11 +137,17 @@ class Runner:
                 if batch.fed is None:
                     batch.fed = torch.zeros(batch.num_fed, dtype=torch.long, device=self.device)
                 self.model.shard.sum(batch.fed)  # which hands it to the other ranks
-            hidden = self.graphs.run(batch, taps) if self.graphs else None
-            if hidden is None:
-                hidden = self.model(*self.attention.prepare(batch).with_fed(batch), taps)
-            rows = np.array(batch.logit_rows, np.int64)
-            return self.model.logits(hidden.index_select(0, *upload([rows], self.device)))
+            [rows] = upload([np.array(batch.logit_rows, np.int64)], self.device)
+            if self.graphs and (logits := self.graphs.run(batch, rows, taps)) is not None:
+                return logits
+            hidden = self.model(*self.attention.prepare(batch).with_fed(batch), taps)
+            return self.model.logits(hidden.index_select(0, rows))
+
+    def seconds(self, batch: Batch, clock: Callable[[], float]) -> float:
+        """Run a pass to its end, and return its time."""
+        started_s = clock()
+        self.download([self.forward(batch)[:1, :1]]).wait()
+        return clock() - started_s
 
     def close(self) -> None:
         self.recorder = self.seen = None
@@ -256,18 +260,7 @@ class Runner:
         batch.add([0], 0, [0], 1)
         self.run_shard(batch)
         torch.cuda.synchronize()
-        self._time_passes(config)
         torch.cuda.empty_cache()  # of the warm-up
-
-    def _time_passes(self, config: EngineConfig) -> None:
-        if not config.drafts_only:
-            sizes = self.num_blocks, self.block_size, self.arch.vocab_size
-            self.costs = time_passes(self._seconds, self.limits, *sizes)
-
-    def _seconds(self, batch: Batch) -> float:
-        started_s = time.monotonic()
-        self.download([self.run_shard(batch)[:1, :1]]).wait()
-        return time.monotonic() - started_s
 
     def _smallest(self, value: int) -> int:
         return self.ranks.agree(value) if self.ranks else value

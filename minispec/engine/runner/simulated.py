@@ -8,7 +8,7 @@ import bisect
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -70,6 +70,10 @@ class SimulatedRunner(Runner, ABC):
     def download(self, tensors: Sequence[torch.Tensor]) -> Download:
         return _LateDownload(tensors, self._busy_until_s)
 
+    def seconds(self, batch: Batch, clock: Callable[[], float]) -> float:
+        """What the clock would show, without the wait."""
+        return self._launch(batch)
+
     @abstractmethod
     def _launch(self, batch: Batch) -> float:
         """Do the host's part of a launch. Returns the time of the pass."""
@@ -78,6 +82,8 @@ class SimulatedRunner(Runner, ABC):
         self.device = torch.device("cpu")
         self.max_batched_tokens = config.max_num_batched_tokens or 8192
         self.block_size = config.block_size or BLOCK
+        seqs, tokens = config.max_num_seqs, self.max_batched_tokens
+        self.limits = Limits(self.max_model_len, seqs, tokens, self.max_picks)
         torch.set_num_threads(config.threads or 1)
         width = min(self.arch.vocab_size, SMALL_VOCABULARY)
         self._logits = torch.randn(width, generator=torch.Generator().manual_seed(0))
@@ -107,14 +113,7 @@ class SimulatedGpu(SimulatedRunner):
         shape = CacheShape.of(self.arch, config.tensor_parallel_size)
         tiling = choose_tiling(shape, torch.bfloat16, Gpu())
         self._planner = make_planner(shape, tiling, Gpu(), self.block_size)
-        seqs, tokens = config.max_num_seqs, self.max_batched_tokens
-        self.limits = Limits(self.max_model_len, seqs, tokens, self.max_picks)
         self._sizes = graph_sizes(self.limits.graph_tokens)
-        self._time_passes(config)
-
-    def _seconds(self, batch: Batch) -> float:
-        """What a clock would show, without the wait."""
-        return self._launch(batch)
 
     def _launch(self, batch: Batch) -> float:
         """The batch is laid out and packed as for a graph's replay."""
@@ -175,7 +174,8 @@ class _LateDownload(Download):
         return time.monotonic() >= self._due_s
 
     def wait(self) -> list[np.ndarray]:
-        time.sleep(max(0.0, self._due_s - time.monotonic() - SPIN_S))
+        if (left_s := self._due_s - time.monotonic()) > SPIN_S:
+            time.sleep(left_s - SPIN_S)
         while not self.ready():
             time.sleep(1e-6)
         return super().wait()

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.largest import largest
-from minispec.engine.sampling.rows import Filters, row_settings
+from minispec.engine.sampling.rows import Filters, RunTail, eagerly, rounded_width, row_settings
 from minispec.engine.work import Work
 
 CANDIDATES = 1024  # the most tokens that min-p, top-k and top-p are first looked for among
@@ -29,7 +30,8 @@ OPEN = -1  # as a pick: the row keeps more tokens than its candidates
 class Picker:
     """The host's part of one batch's sampling. No method waits for the device."""
 
-    def __init__(self, work: Sequence[Work]) -> None:
+    def __init__(self, work: Sequence[Work], run: RunTail = eagerly) -> None:
+        self._run = run
         self._settings: np.ndarray | None = None
         if not all(item.request.sampler.greedy for item in work):
             self._settings, positions = row_settings(work)
@@ -48,8 +50,8 @@ class Picker:
         if not sampled.all():
             picks = logits.argmax(1)
         if (rows := np.flatnonzero(sampled & filtered)).size:
-            width = min(settings["top_k"][rows].max() + TIES, CANDIDATES, vocab_size)
-            self._draw(logits, picks, rows, int(width))
+            width = rounded_width(settings["top_k"][rows].max() + TIES)
+            self._draw(logits, picks, rows, min(width, CANDIDATES))
         if (rows := np.flatnonzero(sampled & ~filtered)).size:
             self._draw(logits, picks, rows, None)
         return picks
@@ -64,34 +66,50 @@ class Picker:
     ) -> None:
         """Fill in these rows of `picks`, from their `width` likeliest tokens or, unsorted, all."""
         assert self._settings is not None
-        settings, vocab_size = self._settings[rows], logits.shape[1]
-        arrays = [rows, self._seeds[rows, None], *Filters.arrays(settings)]
+        settings = self._settings[rows]
+        whole_mass = bool(width and ((settings["top_p"] < 1) & (settings["top_k"] > width)).any())
+        arrays = [self._seeds[rows, None], *Filters.arrays(settings)]
         arrays += [array[rows] for array in self._drawn]
-        index, seeds, floats, top_k, *drawn = upload(arrays, logits.device)
-        filters = Filters.unpack(floats, top_k)
-        own = index if len(rows) < len(logits) else slice(None)
+        own = upload([rows], logits.device)[0] if len(rows) < len(logits) else slice(None)
+        tail = Draw(width, whole_mass, with_drafts=bool(self._drawn))
+        [picks[own]] = self._run(tail, logits[own], arrays)
 
-        if width is None:
-            p, ids = (logits[own] / filters.temperature).softmax(1), None
-        elif ((settings["top_p"] < 1) & (settings["top_k"] > width)).any():  # needs the whole mass
-            p = (logits[own] / filters.temperature).softmax(1)
-            if settings["min_p"].any():
-                p = filters.apply_min_p(p)
-                p /= p.sum(1, keepdim=True)
+
+@dataclass(frozen=True)
+class Draw:
+    """The device's part: a token or `OPEN` for each row."""
+
+    width: int | None  # of the candidates; None if no row has a filter
+    whole_mass: bool = False  # some row's top-p is a share of more than the candidates hold
+    with_drafts: bool = False  # the arrays of `Drawn` follow
+
+    def __call__(self, logits: torch.Tensor, *arrays: torch.Tensor) -> list[torch.Tensor]:
+        seeds, floats, top_k, *drawn = arrays
+        filters, vocab_size = Filters.unpack(floats, top_k), logits.shape[1]
+        width = min(self.width or vocab_size, vocab_size)
+        if self.width is None:
+            p, ids = (logits / filters.temperature).softmax(1), None
+        elif self.whole_mass:
+            p = filters.apply_min_p((logits / filters.temperature).softmax(1))
+            mass = p.sum(1, keepdim=True)
             p, ids = largest(p, width)
-            p = filters.truncate(p)
+            p = filters.truncate(p / mass)
         else:
-            values, ids = largest(logits[own], width)
+            values, ids = largest(logits, width)
             p = filters.truncate((values / filters.temperature).softmax(1))
         is_open = None
-        if width is not None and width < vocab_size:
+        if width < vocab_size:
             is_open = (p[:, -1:] > 0) | ((top_k > width) & (top_k < vocab_size))
 
-        if drawn:
+        if self.with_drafts:
             tokens = rejection_sample(p, ids, seeds, Drawn(*drawn), vocab_size)
         else:
             tokens = draw(p, ids, seeds)
-        picks[index] = (tokens if is_open is None else tokens.masked_fill(is_open, OPEN))[:, 0]
+        return [(tokens if is_open is None else tokens.masked_fill(is_open, OPEN))[:, 0]]
+
+
+# These get graphs: a top-k of up to 52, and top-p alone. Other settings take a few kernels.
+USUAL = Draw(32), Draw(64), Draw(CANDIDATES, whole_mass=True)
 
 
 class Drawn(NamedTuple):

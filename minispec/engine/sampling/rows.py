@@ -1,13 +1,33 @@
 """The settings of each row of a batch's logits, and the probabilities that they give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
+from minispec.engine.device.transfer import upload
 from minispec.engine.sampling.sampler import SETTINGS
 from minispec.engine.work import Work
+
+# A draw: (logits, *arrays) -> results, each with a row for each row of the logits. It does nothing
+# on the host, so a graph can replay it.
+Tail = Callable[..., Sequence[torch.Tensor]]
+RunTail = Callable[[Tail, torch.Tensor, Sequence[np.ndarray]], Sequence[torch.Tensor]]
+
+# One row's seed and `Filters.arrays`, to record graphs with.
+EXAMPLE = np.ones((1, 1), np.int64), np.ones((1, 3), np.float32), np.ones((1, 1), np.int64)
+
+
+def eagerly(
+    tail: Tail, logits: torch.Tensor, arrays: Sequence[np.ndarray]
+) -> Sequence[torch.Tensor]:
+    return tail(logits, *upload(arrays, logits.device))
+
+
+def rounded_width(candidates: int) -> int:
+    """A power of two, so that a few graphs serve most settings."""
+    return max(32, 1 << (int(candidates) - 1).bit_length())
 
 
 def row_settings(work: Sequence[Work]) -> tuple[np.ndarray, np.ndarray]:
@@ -19,7 +39,8 @@ def row_settings(work: Sequence[Work]) -> tuple[np.ndarray, np.ndarray]:
     positions += np.arange(1, len(positions) + 1)
     for item, last in zip(work, lasts.tolist(), strict=True):
         if item.tree:
-            positions[last - item.num_picks : last] = [v.position + 1 for v in item.tree.views]
+            views = item.tree.views[-item.num_picks :]
+            positions[last - item.num_picks : last] = [view.position + 1 for view in views]
     return rows.repeat(counts), positions
 
 
@@ -34,13 +55,14 @@ class Filters(NamedTuple):
     @staticmethod
     def arrays(settings: np.ndarray) -> list[np.ndarray]:
         """What to upload for `unpack`."""
-        top_p = np.where(settings["top_p"] < 1, settings["top_p"], 2)  # no rounding may reach it
-        floats = np.stack([settings["temperature"], top_p, settings["min_p"]])
-        return [floats[..., None], settings["top_k"][:, None].copy()]
+        floats = np.empty((len(settings), 3), np.float32)
+        floats[:, 0], floats[:, 2] = settings["temperature"], settings["min_p"]
+        floats[:, 1] = settings["top_p"] + (settings["top_p"] >= 1)  # no rounding may reach 2
+        return [floats, settings["top_k"][:, None].copy()]
 
     @classmethod
     def unpack(cls, floats: torch.Tensor, top_k: torch.Tensor) -> Self:
-        temperature, top_p, min_p = floats
+        temperature, top_p, min_p = floats.tensor_split(3, 1)
         return cls(temperature, top_p, min_p, top_k)
 
     def apply_min_p(self, probs: torch.Tensor) -> torch.Tensor:

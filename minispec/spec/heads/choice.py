@@ -33,8 +33,7 @@ class Draws(NamedTuple):
         settings = np.frombuffer(b"".join([each.sampler.row for each in requests]), SETTINGS)
         positions = np.array([len(each.tokens) for each in requests])[:, None] + np.arange(depth)
         seeds = noise.row_seeds(settings["key"][:, None], positions)
-        floats, top_k = Filters.arrays(settings)
-        return cls(*upload([seeds, floats[..., 0].T.copy(), top_k], device))
+        return cls(*upload([seeds, *Filters.arrays(settings)], device))
 
     @classmethod
     def blank(cls, depth: int, device: torch.device) -> Self:
@@ -65,8 +64,7 @@ def rank(logits: torch.Tensor, draws: Draws | None, vocabulary: Vocabulary, widt
     tokens = vocabulary.target_ids(columns)
     shares = (values - logits.logsumexp(1, keepdim=True)).exp()
     if draws is not None:
-        floats, top_k = (each.repeat_interleave(rows, 0) for each in draws[1:])
-        filters = Filters.unpack(floats.T[..., None], top_k)
+        filters = Filters.unpack(*(each.repeat_interleave(rows, 0) for each in draws[1:]))
         seeds = draws.seeds.expand(-1, rows).reshape(-1, 1)
         greedy = filters.temperature == 0
         q = filters.truncate((values / filters.temperature.masked_fill(greedy, 1)).softmax(1))

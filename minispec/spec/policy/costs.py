@@ -48,6 +48,10 @@ class CostCurve:
         self._largest = max(self._largest, tokens)
         self._costs = np.exp(rising / 2) * np.maximum(1, KNOTS / (2 * self._largest + 8))
 
+    def doubt_level(self) -> None:
+        """Keep the shape, and let the next passes say how high it lies."""
+        self._covariance[0, 0] += (4 * NOISE) ** 2
+
     def __call__(self, tokens: int | np.ndarray) -> Any:
         """Seconds for a pass of each count, or 0 before the first. More never cost less."""
         return np.interp(tokens, KNOTS, self._costs)

@@ -71,7 +71,9 @@ class Meter:
         """Take the costs that were timed at warm-up."""
         self._context_token_s = context_token_s
         for tokens, seconds in [*by_tokens.items()] * WARM_UP_WEIGHT:
-            self.costs.add(int(self.padded(tokens)), seconds)
+            if seconds > 0:
+                self.costs.add(int(self.padded(tokens)), seconds)
+        self.costs.doubt_level()
 
     def pass_s(self, tokens: Any) -> Any:
         """The time of a pass by its tokens, or 0 before the first. It takes arrays too."""

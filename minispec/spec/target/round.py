@@ -14,6 +14,7 @@ from minispec.config import SpeculativeConfig
 from minispec.engine.proposer import Proposer, Step
 from minispec.engine.request import Request
 from minispec.net.messages import MAX_AHEAD, Wanted
+from minispec.spec.policy.auto import Auto
 from minispec.spec.policy.builtin import make_policy, most_drafts
 from minispec.spec.policy.calibration import Judged, JudgedTree
 from minispec.spec.policy.meter import Meter
@@ -61,8 +62,8 @@ class Round(Proposer, ABC):
 
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
-        if engine.runner.costs:
-            self.meter.start_from(*engine.runner.costs)
+        if engine.runner.asynchronous or isinstance(self.policy, Auto):  # it takes a CPU seconds
+            self.meter.start_from(*engine.pass_costs)
         self.trace.attach(engine)
         if engine.config.made_up:
             self.real_text = False

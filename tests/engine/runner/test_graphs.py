@@ -40,7 +40,8 @@ def make_runner(model, backend, replays=None):
     return runner
 
 
-def test_replays_equal_eager_passes_of_another_back_end(model):
+def test_replays_equal_eager_passes_of_another_back_end(model, monkeypatch):
+    monkeypatch.setattr("minispec.engine.runner.graphs.LOGIT_ROWS", 4)  # so 24 has no output layer
     replays, rng = [], random.Random(0)
     graphed, eager = make_runner(model, "triton", replays), make_runner(model, "sdpa")
     graphed.attention.cache.normal_(generator=torch.Generator().manual_seed(0))

@@ -64,7 +64,7 @@ NEEDLESS = {
         "the model's generation_config.json gives the defaults; send other values in each request",
         ("auto",),
     ),
-    "kv_cache_dtype": Needless("the KV cache has the precision of --dtype", ("auto",)),
+    "calculate_kv_scales": _switch("an FP8 cache's scales follow from the weights"),
     "swap_space": Needless("a preempted request is computed again, never swapped"),
     "cpu_offload_gb": Needless(
         "weights stay on their device; split a large model with --tensor-parallel-size",

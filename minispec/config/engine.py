@@ -9,6 +9,12 @@ from minispec.config.curves import parse_points
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+QUANTIZATIONS = ("fp8", "int8", "awq", "gptq", "compressed-tensors")
+QUANTIZATION_ALIASES = {
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq", "moe_wna16"), "gptq"),
+}
+KV_CACHE_DTYPES, KV_CACHE_ALIASES = ("auto", "fp8"), {"fp8_e4m3": "fp8"}
 GPUS = ("a100", "h100", "h200")
 ATTENTION_BACKENDS = ("auto", "sdpa", "triton", "flash")
 ATTENTION_ALIASES = {"TORCH_SDPA": "sdpa", "TRITON_ATTN": "triton", "FLASH_ATTN": "flash"}
@@ -37,7 +43,17 @@ class EngineConfig(Config):
         aliases=DTYPE_ALIASES,
     )
     quantization: str | None = option(
-        None, "faster on a CPU, but changes this model's own answers", choices=("int8",)
+        None,
+        "fp8 and int8 quantize a float checkpoint while loading, which changes this model's own "
+        "answers; a quantized checkpoint needs no flag",
+        choices=QUANTIZATIONS,
+        aliases=QUANTIZATION_ALIASES,
+    )
+    kv_cache_dtype: str = option(
+        "auto",
+        "fp8 holds twice the tokens on a GPU, but changes this model's own answers",
+        choices=KV_CACHE_DTYPES,
+        aliases=KV_CACHE_ALIASES,
     )
 
     # Where it runs.

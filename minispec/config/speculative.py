@@ -16,6 +16,10 @@ from minispec.config.engine import (
     DTYPE_ALIASES,
     DTYPES,
     GPUS,
+    KV_CACHE_ALIASES,
+    KV_CACHE_DTYPES,
+    QUANTIZATION_ALIASES,
+    QUANTIZATIONS,
     EngineConfig,
 )
 from minispec.config.plugins import is_plugin
@@ -98,7 +102,18 @@ class SpeculativeConfig(Config):
         None, "for --draft-model", choices=DTYPES, aliases=DTYPE_ALIASES, flag="draft-dtype"
     )
     quantization: str | None = option(
-        None, "for --draft-model", choices=("int8",), flag="draft-quantization"
+        None,
+        "for --draft-model, which does not follow the target's",
+        choices=QUANTIZATIONS,
+        aliases=QUANTIZATION_ALIASES,
+        flag="draft-quantization",
+    )
+    kv_cache_dtype: str | None = option(
+        None,
+        "for --draft-model",
+        choices=KV_CACHE_DTYPES,
+        aliases=KV_CACHE_ALIASES,
+        flag="draft-kv-cache-dtype",
     )
     device: str | None = option(None, "for --draft-model", flag="draft-device")
     threads: int | None = option(None, "for a child drafter", ge=1, flag="draft-threads")
@@ -193,6 +208,7 @@ class SpeculativeConfig(Config):
         return EngineConfig(
             self.model,
             quantization=self.quantization,
+            kv_cache_dtype=self.kv_cache_dtype or target.kv_cache_dtype,
             num_kv_blocks=self.num_kv_blocks,
             load_format=load_format,
             revision=self.revision,

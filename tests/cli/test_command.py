@@ -93,7 +93,7 @@ def test_a_vllm_command_line_means_the_same_here(caplog):
     assert (server.model_names("m"), server.api_keys) == (("a_1", "b"), ("k1", "k2"))
     assert server.allowed_origins == ("https://a.example", "http://localhost:3000")
     assert (server.enable_auto_tool_choice, server.tool_call_parser) == (True, "hermes")
-    assert len(caplog.messages) == 8
+    assert len(caplog.messages) == 7
     assert "ignoring --trust-remote-code: a checkpoint's own code is never run" in caplog.messages
 
 
@@ -141,8 +141,8 @@ def test_two_spellings(one, other):
         ("m --max-modle-len 8", "did you mean --max-model-len?"),
         ("m --max-model 8", "did you mean --max-model-len?"),
         ("m --enable-sleep-mode", "has no flag --enable-sleep-mode; if it is vLLM's, leave it out"),
-        ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported: the KV cache has"),
-        ("m --kv-cache-dtype --port 1", "--kv-cache-dtype needs a value"),
+        ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: invalid choice"),
+        ("m --swap-space --port 1", "--swap-space needs a value"),
         ("m -pp 2", "only --tensor-parallel-size splits"),
         ("m --no-enable-chunked-prefill", "always read in chunks"),
         ("m --enable-lora --lora-modules a=b", "--enable-lora is not supported: merge the adapter"),
@@ -178,8 +178,8 @@ def test_python_takes_vllms_keywords_too():
         EngineConfig, {"model": "m", "dtype": "half", "max_model_len": -1, **given}
     )
     assert config == EngineConfig("m", dtype="float16", num_kv_blocks=9, clip_model_len=True)
-    with pytest.raises(ConfigError, match="kv_cache_dtype='fp8' is not supported"):
-        vllm.from_keywords(EngineConfig, {"model": "m", "kv_cache_dtype": "fp8"})
+    with pytest.raises(ConfigError, match="cpu_offload_gb=4 is not supported"):
+        vllm.from_keywords(EngineConfig, {"model": "m", "cpu_offload_gb": 4})
     with pytest.raises(ConfigError, match="enable_lora is not supported: merge"):
         vllm.from_keywords(EngineConfig, {"model": "m", "enable_lora": True})
 

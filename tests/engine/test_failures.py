@@ -79,13 +79,16 @@ class Guesses(Proposer):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of NumPy, in Triton's interpreter
 @pytest.mark.parametrize(("number", "tree"), [(torch.nan, False), (torch.inf, True)])
 @pytest.mark.parametrize("backend", ["sdpa", "triton"])
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_a_rejected_draft_with_a_bad_embedding_changes_nothing(
-    target, tmp_path, backend, number, tree
+    target, tmp_path, cache, backend, number, tree
 ):
     params = [greedy(5, logprobs=1), greedy(5, temperature=1, top_p=0.9, min_p=0.1, seed=1)]
-    expected = token_ids(generate(make_engine(target), PROMPTS, params))
+    expected = token_ids(generate(make_engine(target, kv_cache_dtype=cache), PROMPTS, params))
     guesses = Guesses([p + ids for p, ids in zip(PROMPTS, expected, strict=True)], BAD, tree)
-    engine = make_engine(damaged(tmp_path, number), guesses, attention_backend=backend)
+    engine = make_engine(
+        damaged(tmp_path, number), guesses, attention_backend=backend, kv_cache_dtype=cache
+    )
     assert token_ids(generate(engine, PROMPTS, params)) == expected
     assert engine.stats.speculation.accepted == 4
 

@@ -51,12 +51,12 @@ def choose_backend(config: EngineConfig, kernels: Kernels) -> BackendChoice:
 
 
 def can_graph(config: EngineConfig, model: Decoder, backend: BackendChoice) -> bool:
-    """A graph cannot wait for the host, as experts do without Hopper's grouped kernel or later."""
+    """A graph cannot wait for the host, as some kinds of experts do."""
     device = model.kernels.device
     if config.enforce_eager or device.type != "cuda" or backend.name == "sdpa":
         return False
     mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, Mixture)]
-    return all(each.grouped and hardware.describe_gpu(device).major in (9, 10) for each in mixtures)
+    return not any(each.waits_for_host for each in mixtures)
 
 
 def _default(kernels: Kernels) -> str:
@@ -83,6 +83,8 @@ def _against_triton(kernels: Kernels) -> str | None:
 def _against_flash(config: EngineConfig, kernels: Kernels) -> str | None:
     if kernels.device.type == "cpu" or kernels.dtype == torch.float32:
         return "a GPU, and dtype bfloat16 or float16"
+    if kernels.fp8_cache:
+        return "kv_cache_dtype auto"
     if (config.block_size or 0) % FLASH_BLOCK:
         return f"a block_size that is a multiple of {FLASH_BLOCK}"
     if not find_spec("flash_attn"):

@@ -14,6 +14,7 @@ from minispec.engine.device.transfer import upload
 from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.rotary import HeadNorm
+from minispec.engine.model.triton_parts import fp8_dtype
 from minispec.kvcache import storage
 
 STORE_ROWS = 8  # heads that one program of `rotate_and_store` takes
@@ -30,8 +31,10 @@ class TritonAttention:
         self.tiling = choose_tiling(shape, kernels.dtype, gpu)
         self.planner = make_planner(shape, self.tiling, gpu, block_size)
         size = (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_dim)
-        self.cache = storage.allocate(size, kernels.dtype, self.device)
-        self.layers = [layer.unbind() for layer in self.cache]  # keys, values
+        self.cache = storage.allocate(size, kernels.kv_dtype, self.device)
+        scales = [None] * shape.num_layers if shape.scales is None else shape.scales
+        cache = self.cache.view(fp8_dtype(gpu)) if kernels.fp8_cache else self.cache
+        self.layers = [(*kv, own) for kv, own in zip(cache, scales, strict=True)]
         rows = (self.planner.max_split_pieces * self.planner.tile_tokens, shape.num_heads)
         self._partials = torch.empty((*rows, shape.head_dim), device=self.device)
         self._log_sums = torch.empty(rows, device=self.device)

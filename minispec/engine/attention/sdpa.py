@@ -11,6 +11,7 @@ from minispec.engine.batch import Batch, Move, Span
 from minispec.engine.device.transfer import upload
 from minispec.engine.model.attention import CacheShape, Inputs
 from minispec.engine.model.linear import Kernels
+from minispec.engine.model.quantized import FP8, FP8_MAX
 from minispec.engine.model.rotary import HeadNorm, rotate
 from minispec.kvcache import storage
 
@@ -28,10 +29,13 @@ class SdpaAttention:
     def __init__(self, shape: CacheShape, num_blocks: int, block_size: int, kernels: Kernels):
         self.shape = shape
         self.block_size = block_size
-        self.device = kernels.device
+        self.device, self.dtype = kernels.device, kernels.dtype
         size = (shape.num_layers, 2 * shape.num_kv_heads, num_blocks * block_size, shape.head_dim)
-        self.cache = storage.allocate(size, kernels.dtype, kernels.device)
+        self.cache = storage.allocate(size, kernels.kv_dtype, kernels.device)
         self.layers = self.cache.unbind()  # each [2 * kv_heads, slots, dim]: keys, then values
+        self._scales = None  # of an FP8 cache, [layers, 2 * kv_heads, 1, 1]
+        if shape.scales is not None:
+            self._scales = shape.scales.repeat_interleave(shape.num_kv_heads, 1)[..., None, None]
 
     def move(self, moves: Sequence[Move]) -> None:
         storage.copy_slots(self.cache, *upload([np.array(moves)], self.device))
@@ -42,13 +46,14 @@ class SdpaAttention:
     def prepare(self, batch: Batch) -> Inputs:
         rows = np.array([batch.tokens, batch.positions(), batch.slots(self.block_size)])
         tokens, positions, slots = upload([rows], self.device)[0]
-        make_reader = self._cpu_reader if self.cache.is_cpu else self._gpu_reader
+        in_place = self.cache.is_cpu and self._scales is None
+        make_reader = self._cpu_reader if in_place else self._gpu_reader
         readers = [make_reader(span) for span in batch.spans]
         sizes = [span.end - span.start for span in batch.spans]
         heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
         # The CPU's readers only add the mask, which hides no NaN. Checking their output costs less
         # than preventing that.
-        may_leak = self.cache.is_cpu and any(s.views or s.end - s.start > 1 for s in batch.spans)
+        may_leak = in_place and any(s.views or s.end - s.start > 1 for s in batch.spans)
 
         def read_spans(readers: list[Reader], layer: int, q: torch.Tensor) -> torch.Tensor:
             if len(readers) == 1:
@@ -61,7 +66,7 @@ class SdpaAttention:
         ) -> torch.Tensor:
             rotate(qkv.narrow(1, 0, heads + kv_heads), norm, rotation)
             q, kv = qkv.split_with_sizes([heads, 2 * kv_heads], 1)
-            self.layers[layer].index_copy_(1, slots, kv.transpose(0, 1))
+            self.layers[layer].index_copy_(1, slots, self._encode(layer, kv.transpose(0, 1)))
             out = read_spans(readers, layer, q)
             if may_leak and not out.equal(out):  # the quickest test for a NaN
                 return read_spans([self._gpu_reader(span) for span in batch.spans], layer, q)
@@ -69,15 +74,27 @@ class SdpaAttention:
 
         return Inputs(tokens, positions, attend)
 
+    def _encode(self, layer: int, kv: torch.Tensor) -> torch.Tensor:
+        if self._scales is None:
+            return kv
+        scaled = (kv / self._scales[layer]).clamp_(-FP8_MAX, FP8_MAX)
+        return scaled.masked_fill_(kv.isinf(), torch.nan).to(FP8).view(torch.uint8)
+
+    def _decode(self, layer: int, kv: torch.Tensor) -> torch.Tensor:
+        if self._scales is None:
+            return kv
+        return kv.view(FP8).float().mul_(self._scales[layer]).to(self.dtype)
+
     def _mask(self, span: Span) -> torch.Tensor | None:
         """To add to the scores, [the span's tokens, its slots]."""
         count = span.end - span.start
-        hidden = torch.finfo(self.cache.dtype).min / 2  # finite, so an unseen run yields no NaN
+        hidden = torch.finfo(self.dtype).min / 2  # finite, so an unseen run yields no NaN
         if span.views:
             [visible] = upload([visible_slots(span)], self.device)
-            return torch.where(visible, 0, hidden).to(self.cache)
+            return torch.where(visible, 0, hidden).to(self.dtype)
         if count > 1:
-            return self.cache.new_full((count, span.end), hidden).triu_(span.start + 1)
+            mask = self.cache.new_full((count, span.end), hidden, dtype=self.dtype)
+            return mask.triu_(span.start + 1)
         return None
 
     def _gpu_reader(self, span: Span) -> Reader:
@@ -92,7 +109,7 @@ class SdpaAttention:
 
         def read(layer: int, q: torch.Tensor) -> torch.Tensor:
             by_block = torch.unflatten(self.layers[layer], 1, (-1, self.block_size))
-            kv = by_block[:, blocks].flatten(1, 2)[:, None, : span.end]
+            kv = self._decode(layer, by_block[:, blocks].flatten(1, 2))[:, None, : span.end]
             sees_damage = (~kv.isfinite().all((0, 1, 3))[None] & visible).any(1, keepdim=True)
             kv.nan_to_num_(0, 0, 0)
             # The fused kernel that takes a mask takes no grouped heads, so KV heads pass as its

@@ -2,17 +2,17 @@
 
 `layout.py` explains tiles and pieces. No program reads what another of its launch writes.
 A layer's keys and values are each [slots, KV_HEADS, DIM]. `WIDTH` is `DIM`, up to a power of two.
+With `fp8_scales`, [2], they are FP8 numbers, which are to be multiplied by those.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from minispec.engine.attention import layout
+from minispec.engine.model.triton_parts import from_fp8, steps, to_fp8
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
 LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet yields no NaN
 
 # As constexprs these enter the key of Triton's cache on disk, which a module's attributes do not.
@@ -28,16 +28,6 @@ COMMON, REACH, PARTS, PART = map(
 MASK_WORDS, MAX_SPLITS = map(tl.constexpr, (layout.MASK_WORDS, layout.MAX_SPLITS))
 
 
-def _count(start: Any, stop: Any, step: Any, **_: Any) -> Iterator[Any]:
-    while start < stop:
-        yield start
-        start += step
-
-
-# Only a `for` loop is pipelined by the compiler, and the interpreter's `range` takes no tensors.
-steps: Any = _count if INTERPRETED else tl.range
-
-
 @triton.jit(do_not_specialize=["num_tokens"])
 def rotate_and_store(
     qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
@@ -47,6 +37,7 @@ def rotate_and_store(
     queries: tl.tensor,  # [tokens, HEADS, DIM], written
     keys: tl.tensor,
     values: tl.tensor,
+    fp8_scales: tl.tensor,
     num_tokens: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
@@ -81,8 +72,13 @@ def rotate_and_store(
     # So a value that is not finite is stored as 0, and its key carries the NaN.
     its_value = tl.load(qkv + (row + KV_HEADS) * DIM + dim, cached & ~is_value, 0.0)
     sound = tl.min(_is_finite(its_value).to(tl.int32), 1, keep_dims=True) == 1
-    tl.store(keys + place, tl.where(sound, rotated, float("nan")), cached & ~is_value)
-    tl.store(values + place, tl.where(_is_finite(given), given, 0.0), cached & is_value)
+    key, value = tl.where(sound, rotated, float("nan")), tl.where(_is_finite(given), given, 0.0)
+    if fp8_scales is not None:
+        key = to_fp8(key.to(tl.float32) / tl.load(fp8_scales))
+        value = to_fp8(value.to(tl.float32) / tl.load(fp8_scales + 1))
+    dtype: tl.constexpr = keys.dtype.element_ty
+    tl.store(keys + place, key.to(dtype, bitcast=True), cached & ~is_value)
+    tl.store(values + place, value.to(dtype, bitcast=True), cached & is_value)
 
 
 @triton.jit
@@ -95,6 +91,7 @@ def attend(
     queries: tl.tensor,  # [tokens, HEADS, DIM]; the results of whole tiles replace them
     keys: tl.tensor,
     values: tl.tensor,
+    fp8_scales: tl.tensor,
     tokens: tl.tensor,
     masks: tl.tensor,
     pieces: tl.tensor,
@@ -129,6 +126,10 @@ def attend(
     prefix = tl.load(tokens + token * TOKEN_COLUMNS + PREFIX, used, 0)
     keys += kv_head * DIM
     values += kv_head * DIM
+    if fp8_scales is not None:
+        scale *= tl.load(fp8_scales)
+        if q.dtype == tl.bfloat16:  # FP8 becomes float16 far more cheaply, and queries fit in it
+            q = q.to(tl.float16)
 
     length = tl.cdiv(reach, parts * SLOTS) * SLOTS
     start = part * length
@@ -139,12 +140,12 @@ def attend(
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     for at in steps(start, unmasked_end, SLOTS):
         index = at + tl.arange(0, SLOTS)
-        k, v = _read(keys, values, blocks, index, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
+        k, v = _read(keys, values, blocks, index, q.dtype, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         peak, total, out = _accumulate(scores, v, peak, total, out)
     for at in steps(unmasked_end, end, SLOTS, num_stages=1):
         index = tl.minimum(at + tl.arange(0, SLOTS), end - 1)  # the table ends with the sequence
-        k, v = _read(keys, values, blocks, index, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
+        k, v = _read(keys, values, blocks, index, q.dtype, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
         visible = _visible(masks + token * MASK_WORDS, used, at - prefix, SLOTS)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         peak, total, out = _accumulate(
@@ -153,8 +154,10 @@ def attend(
 
     total = tl.where(total > 0, total, 1.0)  # a row may see nothing of a piece
     out /= total[:, None]
+    if fp8_scales is not None:
+        out *= tl.load(fp8_scales + 1)
     if parts == 1:
-        tl.store(own, out.to(q.dtype), inside)
+        tl.store(own, out.to(queries.dtype.element_ty), inside)
     else:
         row = (number * (ROWS // GROUP) + place) * HEADS + head
         tl.store(partials + row[:, None] * DIM + dim, out, inside)
@@ -167,6 +170,7 @@ def _read(
     values: tl.tensor,
     blocks: tl.tensor,
     index: tl.tensor,
+    dtype: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -176,7 +180,10 @@ def _read(
     slot = tl.load(blocks + index // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + index % BLOCK_SIZE
     dim = tl.arange(0, WIDTH)[None, :]
     place = slot[:, None] * (KV_HEADS * DIM) + dim
-    return tl.load(keys + place, dim < DIM, 0.0), tl.load(values + place, dim < DIM, 0.0)
+    k, v = tl.load(keys + place, dim < DIM, 0.0), tl.load(values + place, dim < DIM, 0.0)
+    if k.dtype.primitive_bitwidth == 8:
+        k, v = from_fp8(k, True), from_fp8(v, False)
+    return k.to(dtype), v.to(dtype)
 
 
 @triton.jit

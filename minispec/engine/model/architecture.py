@@ -1,6 +1,6 @@
 """Reads a model's configuration into the options of our one decoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from minispec.api.errors import CheckpointError, ConfigError, RequestError
 from minispec.api.params import SamplingParams
 from minispec.engine.model.files import ModelFiles
+from minispec.engine.model.schemes import Scheme, read_scheme
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
@@ -55,6 +56,7 @@ class Architecture:
     expert_size: int = 0
     normalise_experts: bool = False
     window: int | None = None  # some layers see only this many tokens, which we do not implement
+    scheme: Scheme | None = None  # of a quantized checkpoint
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,10 @@ def read_architecture(files: ModelFiles) -> Architecture:
         raise CheckpointError(
             f"{where}: model_type {model_type!r} is not supported, only {', '.join(MODEL_TYPES)}"
         )
-    if raw.get("quantization_config"):
-        raise CheckpointError(f"{where} has a quantization_config; use the unquantized checkpoint")
     if not all(name.endswith("ForCausalLM") for name in raw.get("architectures") or ()):
         raise CheckpointError(f"{where}: architectures {raw['architectures']} do not generate text")
-    return architecture_of(raw, where)
+    scheme = read_scheme(raw, where)
+    return replace(architecture_of(raw, where), scheme=scheme)
 
 
 def architecture_of(raw: dict[str, Any], where: str) -> Architecture:

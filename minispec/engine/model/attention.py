@@ -1,7 +1,7 @@
 """What the model and the runner ask of an attention back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 import torch
@@ -21,6 +21,8 @@ class CacheShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    # For an FP8 cache, [layers, 2]: it holds each layer's keys and values divided by these.
+    scales: torch.Tensor | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, arch: Architecture, ranks: int = 1) -> Self:

@@ -6,9 +6,12 @@ basis through all the layers, and the map goes into their weights at no cost to 
 The idea is QuaRot's (Ashkboos et al. 2024).
 """
 
+import math
+
 import torch
 
-from minispec.engine.model.weights import Index, Weights
+from minispec.api.errors import CheckpointError
+from minispec.engine.model.weights import EMBEDDING, Index, Weights
 
 NORMS = {"self_attn": "input_layernorm.weight", "mlp": "post_attention_layernorm.weight"}
 WRITERS = ("o_proj", "down_proj")  # of the residual stream; a block's other matrices read it
@@ -29,7 +32,7 @@ class Basis:
         return _hartley(x).mul_(self._signs)
 
 
-class WeightsInBasis:
+class WeightsInBasis(Weights):
     """A model's weights, with those of its layers made for a residual stream in `basis`.
 
     A norm's weight belongs to the old channels, so it moves into the matrices that follow it.
@@ -43,9 +46,12 @@ class WeightsInBasis:
         return name in self._weights
 
     def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
+        tensor = self._weights.read(name, shape, part)
+        if name != EMBEDDING and not is_finite(tensor):  # int8 would turn its NaNs into numbers
+            raise CheckpointError(f"{name} holds a number that is not finite")
         if not name.startswith("model.layers."):
-            return self._weights.read(name, shape, part)
-        tensor, basis = self._weights.read(name, shape, part).float(), self._basis
+            return tensor
+        tensor, basis = tensor.float(), self._basis
         _, _, layer, block, *rest = name.split(".")
         if block not in NORMS:
             return torch.ones_like(tensor)
@@ -55,6 +61,10 @@ class WeightsInBasis:
             return tensor
         norm = self._weights.read(f"model.layers.{layer}.{NORMS[block]}", (basis.size,))
         return basis.enter(tensor * norm)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return all(map(math.isfinite, tensor.aminmax()))
 
 
 def _hartley(x: torch.Tensor) -> torch.Tensor:

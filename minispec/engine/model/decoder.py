@@ -4,19 +4,24 @@ Under tensor parallelism a rank holds some of the heads, a slice of each MLP and
 vocabulary. Each block ends with a sum over the ranks, after which all have the same hidden state.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import torch
 from tqdm import tqdm
 
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.attention import Attend, CacheShape
+from minispec.engine.model.kv_scales import kv_scales
 from minispec.engine.model.linear import Kernels, Linear
 from minispec.engine.model.mlp import Mixture, dense_mlp
+from minispec.engine.model.quantized import Matrix
 from minispec.engine.model.rotary import HeadNorm, pair_up, rotation_at
 from minispec.engine.model.weights import Index, Weights
 from minispec.engine.parallel.shard import Shard
+
+M = TypeVar("M", torch.Tensor, Matrix)
 
 
 class Taps(NamedTuple):
@@ -51,7 +56,10 @@ class Decoder:
         )
         self.frequencies = torch.tensor(arch.rope_frequencies).to(kernels.device)
         self.cache_shape = CacheShape.of(arch, shard.size)
-        self.kv_bytes_per_token = self.cache_shape.elements_per_token * kernels.dtype.itemsize
+        if kernels.fp8_cache:
+            scales = kv_scales(arch, weights).to(kernels.device)
+            self.cache_shape = replace(self.cache_shape, scales=scales)
+        self.kv_bytes_per_token = self.cache_shape.elements_per_token * kernels.kv_dtype.itemsize
 
     def __call__(
         self,
@@ -116,28 +124,22 @@ class Layer:
         self.dim = dim = arch.head_dim
         hidden, eps, prefix = arch.hidden_size, arch.norm_eps, f"model.layers.{index}"
 
-        def read(name: str, *shape: int, part: Index = ()) -> torch.Tensor:
-            return weights.read(f"{prefix}.{name}", shape, part)
+        def read(name: str, *shape: int) -> torch.Tensor:
+            return weights.read(f"{prefix}.{name}", shape)
 
-        def qkv(kind: str, *shape: int) -> torch.Tensor:
-            q, k, v = (
-                read(
-                    f"self_attn.{name}_proj.{kind}",
-                    heads * dim,
-                    *shape,
-                    part=(shard.part(heads, dim),),
-                )
-                for name, heads in {
-                    "q": arch.num_heads,
-                    "k": arch.num_kv_heads,
-                    "v": arch.num_kv_heads,
-                }.items()
-            )
-            return torch.cat([pair_up(q, dim), pair_up(k, dim), v])
+        def qkv(read: Callable[[str, tuple[int, ...], Index], M], kind: str, *rest: int) -> list[M]:
+            rotated = {"q_proj": arch.num_heads, "k_proj": arch.num_kv_heads}
+            parts = []
+            for name, count in (rotated | {"v_proj": arch.num_kv_heads}).items():
+                rows = shard.part(count, dim)
+                own = read(f"{prefix}.self_attn.{name}.{kind}", (count * dim, *rest), (rows,))
+                parts.append(own[pair_up(torch.arange(len(own)), dim)] if name in rotated else own)
+            return parts
 
         self.attention_norm = kernels.add_and_norm(read("input_layernorm.weight", hidden), eps)
         self.qkv = kernels.linear(
-            qkv("weight", inputs or hidden), qkv("bias") if arch.qkv_bias else None
+            qkv(weights.matrix, "weight", inputs or hidden),
+            torch.cat(qkv(weights.read, "bias")) if arch.qkv_bias else None,
         )
         self.qk_norm = None
         if arch.qk_norm:
@@ -146,9 +148,9 @@ class Layer:
             by_head = [q_norm.expand(ours.num_heads, -1), k_norm.expand(ours.num_kv_heads, -1)]
             weight = kernels.place(torch.cat(by_head))
             self.qk_norm = HeadNorm(weight, eps, kernels.norm(weight, eps))
-        columns = (slice(None), shard.part(arch.num_heads, dim))
+        shape, part = (hidden, arch.num_heads * dim), (slice(None), shard.part(arch.num_heads, dim))
         self.output = kernels.linear(
-            read("self_attn.o_proj.weight", hidden, arch.num_heads * dim, part=columns),
+            weights.matrix(f"{prefix}.self_attn.o_proj.weight", shape, part),
             read("self_attn.o_proj.bias", hidden) if arch.output_bias and shard.rank == 0 else None,
         )
         self.mlp_norm = kernels.add_and_norm(read("post_attention_layernorm.weight", hidden), eps)

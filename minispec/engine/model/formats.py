@@ -1,24 +1,31 @@
 """Builds the decoder for the format of its weights. The decoder itself knows of none."""
 
 import dataclasses
-import math
 
 import torch
 
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.attention import Attend
-from minispec.engine.model.basis import Basis, WeightsInBasis
+from minispec.engine.model.basis import Basis, WeightsInBasis, is_finite
 from minispec.engine.model.decoder import Decoder, Taps
 from minispec.engine.model.linear import Kernels, Linear
-from minispec.engine.model.weights import EMBEDDING, Weights
+from minispec.engine.model.quantized import Matrix
+from minispec.engine.model.readers import QuantizedWeights
+from minispec.engine.model.weights import EMBEDDING, SafetensorsWeights, Weights
 from minispec.engine.parallel.shard import Shard
 
 
+def in_format(arch: Architecture, weights: Weights) -> Weights:
+    if arch.scheme and isinstance(weights, SafetensorsWeights):
+        return QuantizedWeights(weights, arch.scheme)
+    return weights
+
+
 def load_decoder(arch: Architecture, weights: Weights, kernels: Kernels, shard: Shard) -> Decoder:
+    weights = in_format(arch, weights)
     if kernels.packing != "int8":
         return Decoder(arch, weights, kernels, shard)
-    extremes = weights.read(EMBEDDING, (arch.vocab_size, arch.hidden_size)).aminmax()
-    if not all(map(math.isfinite, extremes)):
+    if not is_finite(weights.read(EMBEDDING, (arch.vocab_size, arch.hidden_size))):
         kernels = GuardedKernels(**dataclasses.asdict(kernels))
     return DecoderInBasis(arch, weights, kernels, shard)
 
@@ -55,7 +62,10 @@ class GuardedKernels(Kernels):
     """
 
     def linear(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False
+        self,
+        weight: Matrix | list[Matrix],
+        bias: torch.Tensor | None = None,
+        outliers: bool = False,
     ) -> Linear:
         layer = super().linear(weight, bias, outliers)
 

@@ -8,7 +8,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -18,8 +18,11 @@ import torch
 import torch.nn.functional as F
 
 from minispec.api.errors import ConfigError, first_line
+from minispec.config import EngineConfig
 from minispec.engine.device import hardware
 from minispec.engine.model.basis import Basis
+from minispec.engine.model.quantized import Matrix, Quantized, join, quantize, unpack
+from minispec.engine.model.schemes import Scheme, choose_scheme
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +36,19 @@ class Kernels:
     """Where and how a model computes."""
 
     device: torch.device
-    dtype: torch.dtype  # of activations and the KV cache
-    packing: str | None = None  # how weights are kept, if not in `dtype`: float16 or int8
+    dtype: torch.dtype  # of activations
+    packing: str | None = None  # how a CPU keeps weights, if not in `dtype`: float16 or int8
+    rounding: str | None = None  # what float matrices are quantized to: fp8, int8 or int4
+    fp8_cache: bool = False
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.fp8_cache else self.dtype
+
+    @property
+    def keeps_quantized(self) -> bool:
+        """If not, matrices are unpacked as they load. The meta device stands for a GPU."""
+        return bool(self.fused) or self.device.type == "meta"
 
     @functools.cached_property
     def fused(self) -> ModuleType | None:
@@ -73,36 +87,79 @@ class Kernels:
         return run
 
     def linear(
+        self,
+        weight: Matrix | list[Matrix],
+        bias: torch.Tensor | None = None,
+        outliers: bool = False,
+    ) -> Linear:
+        """The outputs of a list's matrices follow each other.
+
+        `outliers` marks a layer whose inputs span too wide a range for one int8 scale.
+        """
+        parts = weight if isinstance(weight, list) else [weight]
+        whole, bias = self.join(parts), None if bias is None else self.place(bias)
+        if isinstance(whole, torch.Tensor):
+            return self._float_linear(whole, bias, outliers)
+        layer = _side_by_side([*map(self.linear, parts)]) if whole is None else self.pack(whole)
+        return layer if bias is None else lambda x: layer(x).add_(bias)
+
+    def join(self, parts: list[Matrix]) -> Matrix | None:
+        """As one matrix that these kernels take, or None if the parts are not quantized alike."""
+        whole = join(parts if self.keeps_quantized else [unpack(part) for part in parts])
+        if not self.rounding or not isinstance(whole, torch.Tensor):
+            return whole
+        rounded = quantize(whole, self.rounding)
+        return rounded if self.keeps_quantized else unpack(rounded)
+
+    def pack(self, matrix: Quantized, experts: int = 1) -> Callable[..., torch.Tensor]:
+        from minispec.engine.model.packed import Packed  # it imports Triton
+
+        return Packed(matrix, self.device, experts)
+
+    def output_layer(self, weight: torch.Tensor) -> Linear:
+        """Draft heads borrow it, so it takes its input in the checkpoint's basis."""
+        if self.packing != "int8":
+            return self._float_linear(weight)
+        basis = Basis(weight.shape[1])
+        layer = self.linear(torch.cat([basis.enter(some) for some in weight.split(4096)]))
+        return lambda x: layer(basis.enter(x))
+
+    def _float_linear(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False
     ) -> Linear:
-        """`outliers` marks a layer whose inputs span too wide a range for one int8 scale."""
-        bias = None if bias is None else self.place(bias)
         if self.packing == "int8" and not outliers:
             return _pack_int8(weight.float(), bias)
         if self.packing and not _overflows_float16(weight):  # packing would clip it
             return _pack_float16(weight.float(), bias)
         return functools.partial(F.linear, weight=self.place(weight), bias=bias)
 
-    def output_layer(self, weight: torch.Tensor) -> Linear:
-        """Draft heads borrow it, so it takes its input in the checkpoint's basis."""
-        if self.packing != "int8":
-            return self.linear(weight)
-        basis = Basis(weight.shape[1])
-        layer = self.linear(torch.cat([basis.enter(some) for some in weight.split(4096)]))
-        return lambda x: layer(basis.enter(x))
+
+def _side_by_side(layers: list[Linear]) -> Linear:
+    return lambda x: torch.cat([layer(x) for layer in layers], 1)
 
 
-def choose_kernels(device: torch.device, dtype: str, quantization: str | None) -> Kernels:
-    if quantization:
-        if device.type != "cpu" or not has_packed_kernels():
-            raise ConfigError("quantization int8 needs an x86 CPU and PyTorch's FBGEMM kernels")
+def kernels_for(config: EngineConfig, stored: Scheme | None, device: torch.device) -> Kernels:
+    kernels = choose_kernels(device, config.dtype, config.quantization, stored)
+    rounding = stored.kind if stored and config.made_up else kernels.rounding
+    return replace(kernels, rounding=rounding, fp8_cache=config.kv_cache_dtype == "fp8")
+
+
+def choose_kernels(
+    device: torch.device, dtype: str, quantization: str | None = None, stored: Scheme | None = None
+) -> Kernels:
+    """`stored` is how the checkpoint is quantized."""
+    if device.type == "cpu" and quantization == "int8":
+        if not has_packed_kernels():
+            raise ConfigError("quantization int8 needs a GPU, or an x86 CPU with FBGEMM's kernels")
         return Kernels(device, torch.float32, "int8")
+    scheme = choose_scheme(stored, quantization)
+    rounding = scheme.kind if scheme and not stored else None
     if device.type == "cpu" and dtype in ("auto", "float16"):
         if has_packed_kernels():
-            return Kernels(device, torch.float32, "float16")
+            return Kernels(device, torch.float32, "float16", rounding)
         log.warning("this PyTorch has no packed float16 kernels; using the slower float32 path")
-        return Kernels(device, torch.float32)
-    return Kernels(device, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
+        dtype = "float32"
+    return Kernels(device, getattr(torch, "bfloat16" if dtype == "auto" else dtype), None, rounding)
 
 
 def has_packed_kernels() -> bool:

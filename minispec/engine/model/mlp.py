@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 import torch
 import torch.nn.functional as F
 
+from minispec.engine.device import hardware
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.linear import Kernels, Linear
+from minispec.engine.model.quantized import Matrix, Quantized
 from minispec.engine.model.weights import Weights
 from minispec.engine.parallel.shard import Shard
 
-Pair = tuple[torch.Tensor, torch.Tensor]  # gate over up [2 * inner, hidden], down [hidden, inner]
+Pair = tuple[list[Matrix], Matrix]  # gate and up, each [inner, hidden]; down [hidden, inner]
 # Runs rows that are sorted by expert: (rows [n, hidden], rows per expert) -> [n, hidden]
 Experts = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -39,10 +41,7 @@ class Mixture:
         router = weights.read(f"{name}.gate.weight", (arch.num_experts, arch.hidden_size))
         self.router = kernels.place(router)  # never packed: rounding here would change the experts
         pairs = (_read_expert(arch, weights, shard, name, e) for e in range(arch.num_experts))
-        inner = shard.part(arch.expert_size)
-        aligned = (inner.stop - inner.start) % 8 == arch.hidden_size % 8 == 0
-        self.grouped = kernels.device.type != "cpu" and kernels.dtype == torch.bfloat16 and aligned
-        self.experts = (grouped_experts if self.grouped else looped_experts)(kernels, pairs)
+        self.experts, self.waits_for_host = _choose_experts(kernels, pairs)
         self.route = kernels.fused.route if kernels.fused else route
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -66,6 +65,23 @@ def route(
     return shares.to(logits.dtype), order, counts
 
 
+def _choose_experts(kernels: Kernels, pairs: Iterable[Pair]) -> tuple[Experts, bool]:
+    """Also returns whether they read the counts on the host, which no graph can."""
+    if kernels.device.type == "cpu" and not kernels.keeps_quantized:
+        return looped_experts(kernels, pairs), True
+    pairs = list(pairs)
+    gate_up = kernels.join([part for parts, _ in pairs for part in parts])
+    down = kernels.join([part for _, part in pairs])
+    if isinstance(gate_up, Quantized) and isinstance(down, Quantized):
+        return packed_experts(kernels, gate_up, down, len(pairs)), False
+    if isinstance(gate_up, torch.Tensor) and isinstance(down, torch.Tensor):
+        aligned = gate_up.shape[1] % 8 == down.shape[1] % 8 == 0
+        if kernels.dtype == torch.bfloat16 and aligned:
+            looping = hardware.describe_gpu(kernels.device).major not in (9, 10)  # within PyTorch
+            return grouped_experts(kernels, gate_up, down, len(pairs)), looping
+    return looped_experts(kernels, pairs), True
+
+
 def looped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
     """One call for each expert that has tokens. This works with every kernel."""
     mlps = [_mlp(kernels, pair) for pair in pairs]
@@ -77,9 +93,17 @@ def looped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
     return run
 
 
-def grouped_experts(kernels: Kernels, pairs: Iterable[Pair]) -> Experts:
+def packed_experts(kernels: Kernels, gate_up: Quantized, down: Quantized, count: int) -> Experts:
+    first, last = kernels.pack(gate_up, count), kernels.pack(down, count)
+    gated = kernels.fused.gate if kernels.fused else gate
+    return lambda rows, counts: last(gated(first(rows, counts)), counts)
+
+
+def grouped_experts(
+    kernels: Kernels, gate_up: torch.Tensor, down: torch.Tensor, count: int
+) -> Experts:
     """Two kernels for all the experts, with the group sizes left on the device."""
-    gate_up, down = (kernels.place(torch.stack(each)).mT for each in zip(*pairs, strict=True))
+    gate_up, down = (kernels.place(w).view(count, -1, w.shape[1]).mT for w in (gate_up, down))
     gated = kernels.fused.gate if kernels.fused else gate
 
     def run(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -109,10 +133,10 @@ def _mlp(
 
 def _read_pair(weights: Weights, name: str, inner: int, hidden: int, shard: Shard) -> Pair:
     part = shard.part(inner)
-    gate = weights.read(f"{name}.gate_proj.weight", (inner, hidden), (part,))
-    up = weights.read(f"{name}.up_proj.weight", (inner, hidden), (part,))
-    down = weights.read(f"{name}.down_proj.weight", (hidden, inner), (slice(None), part))
-    return torch.cat([gate, up]), down
+    gate = weights.matrix(f"{name}.gate_proj.weight", (inner, hidden), (part,))
+    up = weights.matrix(f"{name}.up_proj.weight", (inner, hidden), (part,))
+    down = weights.matrix(f"{name}.down_proj.weight", (hidden, inner), (slice(None), part))
+    return [gate, up], down
 
 
 def _read_expert(
@@ -124,8 +148,6 @@ def _read_expert(
         return _read_pair(weights, f"{name}.experts.{expert}", inner, hidden, shard)
     part = shard.part(inner)
     halves = (part, slice(inner + part.start, inner + part.stop))
-    gate_up = [weights.read(fused, (count, 2 * inner, hidden), (expert, half)) for half in halves]
+    gate_up = [weights.matrix(fused, (count, 2 * inner, hidden), (expert, half)) for half in halves]
     columns = (expert, slice(None), part)
-    return torch.cat(gate_up), weights.read(
-        f"{name}.experts.down_proj", (count, hidden, inner), columns
-    )
+    return gate_up, weights.read(f"{name}.experts.down_proj", (count, hidden, inner), columns)

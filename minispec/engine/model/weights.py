@@ -1,5 +1,6 @@
 """Reads tensors from safetensors files, one at a time, and checks each against the config."""
 
+import contextlib
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,10 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from minispec.api.errors import CheckpointError
 from minispec.engine.model.files import CONFIG, ModelFiles, refuse_lfs_pointer
+from minispec.engine.model.quantized import Matrix
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FLOATS = ("F16", "BF16", "F32", "F64")
 
 Index = tuple[slice | int, ...]
 
@@ -24,8 +27,12 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
         """`part` of the tensor `name`, whose whole shape must be `shape`."""
 
+    def matrix(self, name: str, shape: tuple[int, ...], part: Index = ()) -> Matrix:
+        """Likewise for a linear layer, which may stay quantized."""
+        return self.read(name, shape, part)
 
-class SafetensorsWeights:
+
+class SafetensorsWeights(Weights):
     def __init__(self, files: ModelFiles) -> None:
         self._model = files.name
         self._paths: dict[str, Path] = {}
@@ -47,26 +54,48 @@ class SafetensorsWeights:
             tensor: torch.Tensor = file.get_tensor(name)
             return tensor.clone()
 
-    def read(self, name: str, shape: tuple[int, ...], part: Index = ()) -> torch.Tensor:
-        if name not in self._keys:
-            wrapped = "".join(f", only {key}" for key in self._paths if key.endswith(f".{name}"))
-            raise CheckpointError(f"the checkpoint of {self._model} has no tensor {name}{wrapped}")
-        key = self._keys[name]
-        # An open file keeps every page that was read resident, so each tensor opens it anew.
-        with _open(self._paths[key]) as file:
-            stored = file.get_slice(key)
-            where = f"{key} in {self._paths[key]}"
-            if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
-                raise CheckpointError(f"{where} is {stored.get_dtype()}: a quantized checkpoint")
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in set(self._paths.values()))
+
+    def where(self, name: str) -> str:
+        key = self._keys.get(name, name)
+        return f"{key} in {self._paths[key]}"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with self._slices(name) as stored:
+            return tuple(stored.get_shape())
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: Index = (), dtypes: Collection[str] = FLOATS
+    ) -> torch.Tensor:
+        with self._slices(name) as stored:
+            if stored.get_dtype() not in dtypes:
+                raise CheckpointError(
+                    f"{self.where(name)} is {stored.get_dtype()}, not {' or '.join(dtypes)}: a "
+                    "quantized tensor needs its scales, and a quantization_config in config.json"
+                )
             if tuple(stored.get_shape()) != shape:
                 raise CheckpointError(
-                    f"{where} has shape {stored.get_shape()}; config.json implies {list(shape)}"
+                    f"{self.where(name)} has shape {stored.get_shape()}; "
+                    f"config.json implies {list(shape)}"
                 )
-            tensor: torch.Tensor = stored[part or slice(None)]
+            tensor: torch.Tensor = stored[part or ...]
             return tensor.clone()
 
+    @contextlib.contextmanager
+    def _slices(self, name: str) -> Iterator[Any]:
+        if name not in self._keys:
+            packed = [name.removesuffix("weight") + end for end in ("qweight", "weight_packed")]
+            like = [key for key in self._paths if key.endswith(f".{name}") or key in packed]
+            only = "".join(f", only {key}" for key in like)
+            raise CheckpointError(f"the checkpoint of {self._model} has no tensor {name}{only}")
+        # An open file keeps every page that was read resident, so each tensor opens it anew.
+        with _open(self._paths[self._keys[name]]) as file:
+            yield file.get_slice(self._keys[name])
 
-class DummyWeights:
+
+class DummyWeights(Weights):
     """Made-up weights for timing: slices of one random pattern, made on the model's device."""
 
     def __init__(self, device: torch.device) -> None:

@@ -21,7 +21,9 @@ from minispec.engine.model.architecture import Architecture, read_architecture
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.decoder import Decoder
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.model.linear import choose_kernels
+from minispec.engine.model.linear import kernels_for
+from minispec.engine.model.schemes import choose_scheme
+from minispec.engine.model.weights import SafetensorsWeights
 from minispec.engine.proposer import Proposer
 from minispec.engine.runner.graphs import CudaRecorder, Graphs, graph_sizes
 from minispec.engine.runner.limits import MIN_PICKS, Limits
@@ -154,28 +156,41 @@ class _Estimate(NamedTuple):
 
     @classmethod
     def of(cls, config: EngineConfig, device: torch.device) -> "_Estimate":
-        arch, ranks = read_architecture(ModelFiles.of(config)), config.tensor_parallel_size
-        kernels = choose_kernels(device, config.dtype, config.quantization)
+        files, ranks = ModelFiles.of(config), config.tensor_parallel_size
+        arch = read_architecture(files)
+        kernels = kernels_for(config, arch.scheme, device)
         limits, itemsize = Limits.of(config, arch, device), kernels.dtype.itemsize
         activations = _activations_per_token(arch, ranks) * itemsize
-        step = max(activations * limits.batched_tokens, _sampling_bytes(config, arch, limits))
+        (matrices, others), passing = _parameters(arch, ranks), activations * limits.batched_tokens
+        weights = (matrices + others) * itemsize
+        if kernels.keeps_quantized and (scheme := choose_scheme(arch.scheme, config.quantization)):
+            weights = int(matrices * scheme.bytes_per_weight) + others * itemsize
+            if arch.scheme and not config.made_up:  # it may have left any modules float
+                weights = max(weights, SafetensorsWeights(files).file_bytes // ranks)
+            passing += _largest_matrix(arch, ranks) * itemsize  # a long prefill unpacks it
+        step = max(passing, _sampling_bytes(config, arch, limits))
         graphs = 2 * activations * limits.graph_tokens + _driver_bytes(arch, limits)
         needs = Needs(
-            _parameters(arch, ranks) * itemsize,
+            weights,
             step + WORKSPACE_BYTES + (0 if config.enforce_eager else graphs),
-            CacheShape.of(arch, ranks).elements_per_token * itemsize,
+            CacheShape.of(arch, ranks).elements_per_token * kernels.kv_dtype.itemsize,
         )
         return cls(needs, limits, backends.choose_backend(config, kernels).block_size)
 
 
-def _parameters(arch: Architecture, ranks: int) -> int:
-    """One rank's, apart from norms and biases."""
+def _parameters(arch: Architecture, ranks: int) -> tuple[int, int]:
+    """One rank's, apart from norms and biases: those that may be quantized, and the others."""
     shape, sparse = CacheShape.of(arch, ranks), len(arch.expert_layers)
     rows = arch.num_layers * 2 * (shape.num_heads + shape.num_kv_heads) * arch.head_dim
     rows += (arch.num_layers - sparse) * 3 * arch.mlp_size // ranks
-    rows += sparse * arch.num_experts * (3 * arch.expert_size // ranks + 1)
-    rows += (1 if arch.tied_head else 2) * arch.vocab_size // ranks
-    return rows * arch.hidden_size
+    rows += sparse * arch.num_experts * 3 * arch.expert_size // ranks
+    others = sparse * arch.num_experts + (1 if arch.tied_head else 2) * arch.vocab_size // ranks
+    return rows * arch.hidden_size, others * arch.hidden_size
+
+
+def _largest_matrix(arch: Architecture, ranks: int) -> int:
+    qkv = (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_dim
+    return max(qkv, 2 * arch.mlp_size) * arch.hidden_size // ranks
 
 
 def _activations_per_token(arch: Architecture, ranks: int) -> int:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from minispec.engine.model.schemes import choose_scheme
+
 if TYPE_CHECKING:
     from minispec.engine.model.architecture import Architecture
 
@@ -48,17 +50,19 @@ class Roofline:
     arch: "Architecture"
     card: Card  # with the rates that are reached
     ranks: int = 1
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     def pass_s(self, tokens: int) -> float:
         """Of decoding or verifying, apart from reading the contexts."""
-        return self._layers_s(tokens) + self._product_s(self._head, self._head, tokens)
+        return self._layers_s(tokens) + self._output_s(tokens)
 
     def batch_s(self, starts: np.ndarray, ends: np.ndarray, logit_rows: int) -> float:
         """Of a pass that computes these stretches of its sequences, be they prompts or drafts."""
         new = ends - starts
         reading_s = ends * self.context_s(1)
         attention_s = np.maximum(reading_s, self._attention_s(new, starts)).sum()
-        output_s = self._product_s(self._head, self._head, logit_rows) if logit_rows else 0.0
+        output_s = self._output_s(logit_rows) if logit_rows else 0.0
         return self._layers_s(int(new.sum())) + output_s + float(attention_s)
 
     def context_s(self, tokens: float) -> float:
@@ -75,11 +79,13 @@ class Roofline:
     @cached_property
     def weight_bytes(self) -> float:
         tables = (1 if self.arch.tied_head else 2) * self._head
-        return ITEM_BYTES * (self._dense + self.arch.num_experts * self._expert + tables)
+        experts = self.arch.num_experts * self._expert
+        return self._matrix_bytes * (self._dense + experts) + ITEM_BYTES * tables
 
     @cached_property
     def kv_bytes_per_token(self) -> int:
-        return ITEM_BYTES * 2 * self.arch.num_layers * self._kv_heads * self.arch.head_dim
+        item_bytes = 1 if self.kv_cache_dtype == "fp8" else ITEM_BYTES
+        return item_bytes * 2 * self.arch.num_layers * self._kv_heads * self.arch.head_dim
 
     def _attention_s(self, new: Any, cached: Any) -> Any:
         """Its arithmetic alone. It takes arrays too."""
@@ -100,14 +106,25 @@ class Roofline:
 
     def _product_s(self, read: float, used: float, tokens: int) -> float:
         """`read` weights come from memory, and each token meets `used` of them."""
-        reading_s = ITEM_BYTES * read / self.card.bytes_per_s
+        reading_s = self._matrix_bytes * read / self.card.bytes_per_s
         return max(reading_s, 2 * used * tokens / self.card.flops_per_s)
+
+    def _output_s(self, tokens: int) -> float:
+        """The output layer is never quantized."""
+        card = self.card
+        return self._head * max(ITEM_BYTES / card.bytes_per_s, 2 * tokens / card.flops_per_s)
 
     def _sums_s(self, tokens: int) -> float:
         """The traffic of a layer's two all-reduces, around a ring, for all layers."""
         size = ITEM_BYTES * tokens * self.arch.hidden_size
         sent = 2 * (self.ranks - 1) / self.ranks * size
         return 2 * self.arch.num_layers * sent / self.card.link_bytes_per_s
+
+    @cached_property
+    def _matrix_bytes(self) -> float:
+        """For each weight. Quantizing saves reading, and no arithmetic."""
+        scheme = choose_scheme(self.arch.scheme, self.quantization)
+        return scheme.bytes_per_weight if scheme else ITEM_BYTES
 
     @property
     def _heads(self) -> int:

@@ -20,7 +20,7 @@ from minispec.engine.model.architecture import check_divisible, read_architectur
 from minispec.engine.model.decoder import Taps
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.model.formats import load_decoder
-from minispec.engine.model.linear import choose_kernels
+from minispec.engine.model.linear import kernels_for
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights, Weights
 from minispec.engine.parallel.ranks import Ranks, launched_rank
 from minispec.engine.parallel.shard import Shard
@@ -201,10 +201,12 @@ class Runner:
         self.max_batched_tokens = self.limits.batched_tokens
         if config.threads or ranks:
             torch.set_num_threads(config.threads or max(1, hardware.count_cores() // place[1]))
-        kernels = choose_kernels(device, config.dtype, config.quantization)
+        kernels = kernels_for(config, self.arch.scheme, device)
         backend = backends.choose_backend(config, kernels)
         self.block_size = backend.block_size
         precision = kernels.packing or str(kernels.dtype).removeprefix("torch.")
+        if kind := (self.arch.scheme.kind if self.arch.scheme else kernels.rounding):
+            precision = kind if kernels.keeps_quantized else f"{kind} unpacked to {precision}"
         how = f"{precision} weights, {backend.name} attention"
         log.info("loading %s on %s: %s", config.model, device, how)
         with hardware.current(device):

@@ -162,7 +162,8 @@ def _roofline(config: EngineConfig) -> roofline.Roofline:
     card = roofline.CARDS[config.simulated_gpu or ""]
     card = card.reached(roofline.BANDWIDTH_SHARE, roofline.ARITHMETIC_SHARE)
     arch = read_architecture(ModelFiles.of(config))
-    return roofline.Roofline(arch, card, config.tensor_parallel_size)
+    ranks = config.tensor_parallel_size
+    return roofline.Roofline(arch, card, ranks, config.quantization, config.kv_cache_dtype)
 
 
 class _LateDownload(Download):

@@ -8,7 +8,14 @@ import torch
 
 from minispec.api.errors import CheckpointError, first_line
 from minispec.engine.model.files import ModelFiles, refuse_lfs_pointer
-from minispec.engine.model.weights import INDEX, SINGLE, DummyWeights, Index, SafetensorsWeights
+from minispec.engine.model.weights import (
+    INDEX,
+    SINGLE,
+    DummyWeights,
+    Index,
+    SafetensorsWeights,
+    Weights,
+)
 
 PICKLE = "pytorch_model.bin"
 FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight", "inv_freq")
@@ -20,7 +27,7 @@ class Tensors(Protocol):
     def __getitem__(self, name: str) -> torch.Tensor: ...
 
 
-class HeadWeights:
+class HeadWeights(Weights):
     """`Weights` that know which tensors are left over. Each of those is a variant that we lack."""
 
     def __init__(self, files: ModelFiles, load_format: str, device: torch.device) -> None:

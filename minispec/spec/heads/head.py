@@ -86,7 +86,7 @@ class Head(ABC):
     def needs(self, target: EngineConfig, depth: int, width: int) -> Needs:
         """Of its target's device, for drafts up to this deep and wide."""
         config, itemsize = self.config, self.kernels.dtype.itemsize
-        of_target = choose_kernels(self.kernels.device, target.dtype, target.quantization)
+        of_target = choose_kernels(self.kernels.device, target.dtype)
         block_size = choose_backend(target, of_target).block_size
         seqs, rows = target.max_num_seqs, self.draft_rows(depth, width)
         spare = seqs * -(-rows // block_size) * block_size * self.shape.elements_per_token

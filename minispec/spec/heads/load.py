@@ -9,6 +9,7 @@ from minispec.engine.device import hardware
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.decoder import read_tables
 from minispec.engine.model.files import ModelFiles
+from minispec.engine.model.formats import in_format
 from minispec.engine.model.linear import choose_kernels
 from minispec.engine.model.weights import DummyWeights, SafetensorsWeights
 from minispec.spec.heads.block import BlockHead
@@ -20,6 +21,7 @@ from minispec.spec.heads.head import Head
 # A draft model has an engine of its own. A head follows its target's.
 NOT_FOR_HEADS = (
     "threads",
+    "kv_cache_dtype",
     "gpu_memory_utilization",
     "synthetic_acceptance",
     "simulated_gpu",
@@ -62,7 +64,8 @@ def load_head(target: EngineConfig, speculative: SpeculativeConfig) -> Head:
         head.elements += head.vocabulary.missing_tables * arch.vocab_size * arch.hidden_size
         made_up = target.load_format == "dummy"
         stored = DummyWeights(device) if made_up else SafetensorsWeights(target_files)
-        head.vocabulary.borrow(*read_tables(arch, stored, kernels, slice(None)), kernels.dtype)
+        tables = read_tables(arch, in_format(arch, stored), kernels, slice(None))
+        head.vocabulary.borrow(*tables, kernels.dtype)
     return head
 
 

@@ -36,6 +36,7 @@ from tests.support.models import MOE, VOCAB, save_model
 CPU, META = torch.device("cpu"), torch.device("meta")
 ROOT = Path(__file__).parents[3]
 CONFIGS = ROOT / "tools" / "configs"
+ALL_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 GPU_CHECK = [sys.executable, ROOT / "tools" / "gpu_check.py", "--device=cpu", "--output=."]
 
 
@@ -47,7 +48,9 @@ def test_grouped_experts_equal_looped_ones(monkeypatch, module):
     rows, counts = random(9, 24), torch.tensor([2, 0, 6, 1])
     looped = mlp.looped_experts(kernels, pairs)
     monkeypatch.setattr(Kernels, "fused", module)
-    grouped = mlp.grouped_experts(Kernels(CPU, torch.float32), pairs)
+    grouped = mlp.grouped_experts(
+        Kernels(CPU, torch.float32), *map(torch.cat, zip(*pairs, strict=True)), 4
+    )
     torch.testing.assert_close(grouped(rows, counts), looped(rows, counts), atol=1e-3, rtol=1e-4)
 
 
@@ -76,12 +79,12 @@ def meta_runner(folder, monkeypatch, **options):
 
 
 @pytest.mark.parametrize("options", [{"model_type": "qwen2"}, MOE], ids=["dense", "experts"])
-@pytest.mark.parametrize("graphed", [False, True])
+@pytest.mark.parametrize(("graphed", "settings"), [(False, {}), (True, {}), (True, ALL_FP8)])
 def test_a_pass_never_waits_and_its_operators_do_not_grow_with_the_batch(
-    tmp_path, monkeypatch, options, graphed
+    tmp_path, monkeypatch, options, graphed, settings
 ):
     """A meta tensor has no values, so a pass that waited for one would raise."""
-    runner = meta_runner(save_model(tmp_path, tokenizer=False, **options), monkeypatch)
+    runner = meta_runner(save_model(tmp_path, tokenizer=False, **options), monkeypatch, **settings)
     if graphed:
         runner.graphs = Graphs(runner.model, runner.attention, runner.limits, lambda run: run)
     counted = []
@@ -178,11 +181,13 @@ def test_the_kernels_compile_for_ampere_and_hopper_without_spills():
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
-    assert len(lines) == 2 * (5 * 5 + 2)  # GPUs, models, kernels, and two more for the experts
+    assert len(lines) == 2 * (
+        5 * 5 + 2 + 3 + 8
+    )  # GPUs; models, kernels; experts, FP8 cache, packed
     for found in map(json.loads, lines):
         assert found["shared"] <= {8: 99, 9: 227}[found["major"]] * 1024, found
         assert found["spilled"] == 0, found
-        assert found["pipelined"] or found["kernel"] != "attend", found
+        assert found["pipelined"] or found["kernel"] not in ("attend", "product"), found
 
 
 def test_gpu_check_passes_on_a_cpu(tmp_path):

@@ -19,10 +19,11 @@ from minispec.config import DrafterConfig, EngineConfig, ServerConfig, Speculati
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.runner import memory
+from minispec.engine.runner import memory, roofline
 from minispec.engine.runner.runner import Runner
 from minispec.server.routes.app import create_app
 from minispec.server.worker import Worker
+from tests.support.quantized import save_quantized
 
 META = torch.device("meta")
 CONFIGS = Path(__file__).parents[3] / "tools" / "configs"
@@ -30,6 +31,7 @@ README = Path(__file__).parents[3] / "README.md"
 CARDS = {24: 24_217 * 2**20, 80: 81_079 * 2**20, 141: 143_155 * 2**20}  # RTX 4090, H100, H200
 CONTEXT = 6 * 10**8  # what the driver takes for a process
 QWEN = ("Qwen3-32B", "Qwen3-0.6B")
+FP8 = ("Qwen3-32B-FP8", "Qwen3-0.6B")
 R1 = ("R1-Distill-Qwen-32B", "R1-Distill-Qwen-1.5B")
 
 
@@ -42,6 +44,7 @@ class Card(TorchDispatchMode):
         self.used = self.peak = 0
         self._live = set()
         monkeypatch.setattr(hardware, "choose_device", lambda *_: META)
+        monkeypatch.setattr(Runner, "seconds", lambda *_: 0.02)  # there is no result to wait for
         for name, function in {
             "memory_allocated": lambda _: self.used,
             "memory_reserved": lambda _: self.used,
@@ -88,23 +91,56 @@ def largest_steps(runner, copies, rows):
 
 
 @pytest.mark.parametrize(
-    ("pair", "gigabytes", "least_tokens"),
-    [(QWEN, 80, 13_000), (R1, 80, 8_192), (QWEN, 141, 165_000), (R1, 141, 205_000)],
+    ("pair", "gigabytes", "least_tokens", "options"),
+    [
+        (QWEN, 80, 13_000, {}),
+        (R1, 80, 8_192, {}),
+        (QWEN, 141, 165_000, {}),
+        (R1, 141, 205_000, {}),
+        (FP8, 80, 90_000, {}),
+        (FP8, 80, 180_000, {"kv_cache_dtype": "fp8"}),
+        (QWEN, 80, 90_000, {"quantization": "int8"}),
+    ],
 )
 def test_a_pair_starts_with_default_flags_and_stays_within_its_share(
-    monkeypatch, pair, gigabytes, least_tokens
+    monkeypatch, pair, gigabytes, least_tokens, options
 ):
     target, drafter = (str(CONFIGS / name) for name in pair)
     with (
         Card(monkeypatch, gigabytes) as card,
-        LLM(target, {"model": drafter}, load_format="dummy") as llm,
+        LLM(target, {"model": drafter}, load_format="dummy", **options) as llm,
     ):
         ours, theirs = llm.engine.runner, llm.engine.proposer.drafter.engine.runner
         largest_steps(ours, 4, ours.max_picks + 256)
         largest_steps(theirs, 2, 256)
-    print(f"{pair[0]} on {gigabytes} GB: {ours.num_blocks * 16} tokens")
+    print(f"{pair[0]} on {gigabytes} GB, {options}: {ours.num_blocks * 16} tokens")
     assert ours.num_blocks == theirs.num_blocks >= least_tokens / 16
     assert 0.87 * card.total < card.peak <= 0.9 * card.total
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "awq"])
+def test_a_checkpoint_loads_without_a_second_copy_and_takes_what_was_counted(
+    monkeypatch, tmp_path, name
+):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 4}
+    folder, _ = save_quantized(tmp_path, name, sizes)
+    config = EngineConfig(folder, num_kv_blocks=1)
+    with Card(monkeypatch, 80) as card:
+        runner = Runner(config, ModelFiles(folder))
+    weights = card.used - sum(
+        t.nbytes for t in vars(runner.attention).values() if torch.is_tensor(t)
+    )
+    assert card.peak < card.used + weights / 10
+    by_config = memory.estimate_needs(dataclasses.replace(config, load_format="dummy"), META)
+    assert by_config.weights == pytest.approx(weights, rel=0.01)
+    card = roofline.CARDS["h100"]
+    assert roofline.Roofline(runner.arch, card).weight_bytes == pytest.approx(weights, rel=0.01)
+
+
+def test_modules_that_a_checkpoint_leaves_float_are_counted(tmp_path):
+    folder, _ = save_quantized(tmp_path, "awq", chosen=lambda module: module.endswith("k_proj"))
+    stored = Path(folder, "model.safetensors").stat().st_size
+    assert memory.estimate_needs(EngineConfig(folder), META).weights == stored
 
 
 def test_a_child_leaves_room_for_its_own_context(monkeypatch):

@@ -4,6 +4,7 @@ Committing tokens is all that the next pass needs. Their text can be written lat
 """
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,7 @@ class Completion:
         self.output: CompletionOutput = result.outputs[index]
         self.finish_reason: str | None = None  # the output shows it once all is written
         self.arrived_s = now_s
+        self.launched_s = self.first_token_s = math.inf  # of its first pass, and of that token
         self.last_token_s: float | None = None
         self._params = request.sampler.params
         self._tokenizer = tokenizer

@@ -272,6 +272,8 @@ class Engine:
         started_s = self.clock()
         logits = self.compute(work, [item.num_logits for item in work], fed)
         self.proposer.launched()
+        for completion in [self._completions[item.request] for item in work if not item.decodes]:
+            completion.launched_s = min(completion.launched_s, started_s)
         download, rule = self.runner.download, self.acceptance_rule
         if rule is None:
             verification = Verification(logits, work, download, self.tails)
@@ -351,8 +353,7 @@ class Engine:
         self._requests[request_id].remove(request)
         if not self._requests[request_id]:
             del self._requests[request_id]
-        self.stats.finished[completion.finish_reason or ""] += 1
-        self.stats.end_to_end.observe(self.clock() - completion.arrived_s)
+        self.stats.finish(completion, self.clock())
 
     def _release_ended(self) -> None:
         """Tell the proposer, now that the engine is in order whatever it may raise."""

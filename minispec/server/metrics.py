@@ -116,7 +116,7 @@ class Monitor(Collector):
         family = Family("counter", "Sequences that ended, by the reason.", "finished_reason")
         reasons = {why: stats.finished[why] for why in ("stop", "length", "abort", "error")}
         yield self._metric("vllm:request_success", family, reasons)
-        for histogram in (stats.first_token, stats.per_token, stats.end_to_end):
+        for histogram in stats.histograms.values():
             for metric in histogram.collect():
                 metric.samples = [
                     s._replace(labels=self._labels | s.labels) for s in metric.samples

@@ -1,5 +1,6 @@
 """What an operator sees: request ids, counters, the log, the watchdog and the dashboard."""
 
+import json
 import logging
 import re
 import signal
@@ -15,7 +16,7 @@ from minispec.config import EngineConfig
 from minispec.engine.model.architecture import read_architecture
 from minispec.engine.model.files import ModelFiles
 from minispec.net import logbook
-from minispec.server import watchdog
+from minispec.server import metrics, watchdog
 from tests.server.http.test_serving import ENDLESS, engine, make, server  # noqa: F401
 from tests.support.servers import PATIENCE_S, Server, eventually
 
@@ -133,3 +134,14 @@ def test_the_default_timeout_covers_the_largest_step(model, on_gpu, low_s, high_
     sizes = {"max_batched_tokens": 512, "max_model_len": 32768, "num_blocks": 4096}
     runner = SimpleNamespace(arch=arch, asynchronous=on_gpu, block_size=16, **sizes)
     assert low_s <= watchdog.default_timeout_s(runner) <= high_s
+
+
+def test_our_dashboard_reads_only_series_that_exist(server):
+    server.complete("Hi", 2)
+    known = set(re.findall(r"^[\w:]+", server.get("/metrics").text, re.M))
+    for key, family in metrics.FAMILIES.items():  # which only speculation reports
+        known.add(f"minispec:{family.name or key}" + "_total" * (family.kind == "counter"))
+    panels = json.loads((ROOT / "monitoring" / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+    read = set(re.findall(r"(?:vllm:|minispec:|http_)\w+", " ".join(queries)))
+    assert len(read) > 10 and read <= known

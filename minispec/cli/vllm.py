@@ -43,7 +43,7 @@ def _switch(remark: str, only: bool | None = None) -> Needless:
 
 
 _NO_REMOTE_CODE = "a checkpoint's own code is never run"
-_NO_REQUEST_LOG = "requests are never logged; a proxy can do that"
+_NO_REQUEST_LOG = "--enable-access-log logs requests, and never their text"
 _NO_COMPILER = "nothing is compiled but CUDA graphs, which --enforce-eager turns off"
 _TEXT_ONLY = "only text is served"
 _GENERATION_ONLY = "only generation is served, with no embeddings or scores"
@@ -61,7 +61,7 @@ NEEDLESS = {
     "language_model_only": _switch(_TEXT_ONLY),
     "limit_mm_per_prompt": Needless(_TEXT_ONLY),
     "generation_config": Needless(
-        "the model's generation_config.json gives the defaults; send other values in each request",
+        "generation_config.json gives the defaults, and --override-generation-config changes them",
         ("auto",),
     ),
     "calculate_kv_scales": _switch("an FP8 cache's scales follow from the weights"),
@@ -103,6 +103,7 @@ NEEDLESS = {
     "enable_log_requests": _switch(_NO_REQUEST_LOG, only=False),
     "disable_uvicorn_access_log": _switch(_NO_REQUEST_LOG, only=True),
     "disable_access_log_for_endpoints": Needless(_NO_REQUEST_LOG),
+    "enable_request_id_headers": _switch("every answer has an X-Request-Id"),
     "max_log_len": Needless(_NO_REQUEST_LOG),
     "uvicorn_log_level": Needless("--log-level sets the whole log's level"),
     "disable_log_stats": _switch("--log-interval-s and --log-level control the status line"),
@@ -134,16 +135,10 @@ NEEDLESS_SPECULATIVE = {
 # What to do instead, by a pattern for the option's whole name.
 LACKING = {
     r".*lora.*": "merge the adapter into the weights, and serve the result",
-    r".*ssl.*|root_path|middleware|uds|allow_credentials|enable_request_id_headers": (
+    r".*ssl.*|root_path|middleware|uds|allow_credentials": (
         "put a reverse proxy in front of the server"
     ),
-    r"hf_overrides|hf_config_path|rope_.*|disable_sliding_window": (
-        "edit config.json in a copy of the model's folder"
-    ),
-    r"override_generation_config": "edit generation_config.json in a copy of the model's folder",
-    r"default_chat_template_kwargs": (
-        "send chat_template_kwargs in each request, or set them in a --chat-template"
-    ),
+    r"hf_config_path|rope_.*|disable_sliding_window": "set config.json's fields in --hf-overrides",
     r"trust_request_chat_template": "give the server a --chat-template",
     r"tokenizer_revision": "download that tokenizer, and give its folder as --tokenizer",
     r"hf_token": "set HF_TOKEN",

@@ -1,6 +1,9 @@
 """The settings of a model and its engine: a server's flags, and `LLM`'s keywords."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from minispec.api.errors import ConfigError
 from minispec.api.options import option
@@ -18,6 +21,21 @@ KV_CACHE_DTYPES, KV_CACHE_ALIASES = ("auto", "fp8"), {"fp8_e4m3": "fp8"}
 GPUS = ("a100", "h100", "h200")
 ATTENTION_BACKENDS = ("auto", "sdpa", "triton", "flash")
 ATTENTION_ALIASES = {"TORCH_SDPA": "sdpa", "TRITON_ATTN": "triton", "FLASH_ATTN": "flash"}
+JSON_SETTINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+
+JsonObject = str | Mapping[str, Any] | None  # a config keeps it as text, so that it never changes
+
+
+def parse_object(name: str, value: JsonObject) -> dict[str, Any]:
+    wanted = f"{name} must be a JSON object, not {value!r:.80}"
+    try:
+        text = value if isinstance(value, str) else json.dumps({} if value is None else value)
+        parsed = json.loads(text)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{wanted}: {error}", name) from None
+    if not isinstance(parsed, dict):
+        raise ConfigError(wanted, name)
+    return parsed
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,15 @@ class EngineConfig(Config):
     download_dir: str | None = option(None, "where downloads are kept (default: the hub's cache)")
     tokenizer: str | None = option(None, "a hub name or folder (default: the model's)")
     chat_template: str | None = option(None, "a Jinja template, or its file (default: the model's)")
+    hf_overrides: JsonObject = option(
+        None, "fields that replace those of the model's config.json", metavar="JSON"
+    )
+    override_generation_config: JsonObject = option(
+        None, "likewise for generation_config.json, the defaults of sampling", metavar="JSON"
+    )
+    default_chat_template_kwargs: JsonObject = option(
+        None, "variables of the chat template, unless a request sets them", metavar="JSON"
+    )
     load_format: str = option(
         "auto",
         "dummy makes up the weights, for timing",
@@ -115,6 +142,9 @@ class EngineConfig(Config):
         if self.max_model_len == -1:  # vLLM's auto
             object.__setattr__(self, "max_model_len", None)
             object.__setattr__(self, "clip_model_len", True)
+        for name in JSON_SETTINGS:
+            parsed = parse_object(name, getattr(self, name))
+            object.__setattr__(self, name, json.dumps(parsed) if parsed else None)
         super().__post_init__()
         parse_points("simulated_pass_ms", self.simulated_pass_ms)
         if self.simulated_pass_ms and self.tensor_parallel_size > 1:

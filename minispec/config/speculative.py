@@ -92,6 +92,7 @@ class SpeculativeConfig(Config):
 
     # For `model`. What is left at None follows the target.
     revision: str | None = option(None, "for --draft-model", flag="draft-revision")
+    hf_overrides: Any = option(None, flag=None)
     load_format: str | None = option(
         None,
         "for --draft-model; pt lets a head be read from a pickle, pytorch_model.bin",
@@ -212,6 +213,7 @@ class SpeculativeConfig(Config):
             num_kv_blocks=self.num_kv_blocks,
             load_format=load_format,
             revision=self.revision,
+            hf_overrides=self.hf_overrides,
             download_dir=target.download_dir,
             clip_model_len=True,
             enable_prefix_caching=target.enable_prefix_caching,

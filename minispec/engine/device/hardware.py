@@ -14,6 +14,7 @@ import torch
 from minispec.api.errors import ConfigError
 
 MADV_COLLAPSE = 25
+CGROUP = Path("/sys/fs/cgroup")  # in a container, its own
 
 
 class Gpu(NamedTuple):
@@ -51,7 +52,17 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 def count_cores() -> int:
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(usable, max(2, psutil.cpu_count(logical=False) or usable))
+    return within_quota(min(usable, max(2, psutil.cpu_count(logical=False) or usable)))
+
+
+def within_quota(threads: int) -> int:
+    """A container sees all the host's cores, but is paused once it has used its share of time."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((CGROUP / name).read_text() for name in names).split()
+            if quota.isdecimal():  # not max, or -1
+                return max(1, min(threads, int(quota) // int(period)))
+    return threads
 
 
 def split_cores(target_ranks: int = 1, drafter_ranks: int = 1) -> tuple[int, int]:
@@ -66,8 +77,8 @@ def split_cores(target_ranks: int = 1, drafter_ranks: int = 1) -> tuple[int, int
 def available_memory() -> int:
     """Bytes of RAM that this process could still use, within its container's limit."""
     available = int(psutil.virtual_memory().available)
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(file).is_file() and (limit := Path(file).read_text().strip()).isdecimal():
+    for file in (CGROUP / "memory.max", CGROUP / "memory/memory.limit_in_bytes"):
+        if file.is_file() and (limit := file.read_text().strip()).isdecimal():
             available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
 

@@ -1,5 +1,6 @@
 """Reads a model's configuration into the options of our one decoder."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from minispec.api.errors import CheckpointError, ConfigError, RequestError
 from minispec.api.params import SamplingParams
-from minispec.engine.model.files import ModelFiles
+from minispec.engine.model.files import GENERATION, ModelFiles
 from minispec.engine.model.schemes import Scheme, read_scheme
+
+log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
@@ -157,8 +160,10 @@ def read_generation_defaults(
     files: ModelFiles, tokenizer_eos: int | None = None
 ) -> GenerationDefaults:
     """As in vLLM, every end token that is named anywhere counts, and `do_sample` does not."""
-    name = "generation_config.json"
-    generation = files.read_json(name) if files.find(name) else {}
+    name, given = GENERATION, files.overrides.get(GENERATION, {})
+    if unused := sorted(given.keys() - {*SAMPLING_DEFAULTS, "eos_token_id"}):
+        log.warning("ignoring %s in override_generation_config", unused)
+    generation = (files.read_json(name) if files.find(name) else {}) | given
     named = [tokenizer_eos]
     for source in (files.read_json("config.json"), generation):
         eos = source.get("eos_token_id")
@@ -171,9 +176,11 @@ def read_generation_defaults(
         try:
             SamplingParams(**{parameter: generation[key]})
         except RequestError as error:  # or every request that leaves it out would be refused
+            if key in given:
+                raise ConfigError(f"{key} in override_generation_config: {error}") from error
             raise CheckpointError(
-                f"{key} in {name} of {files.name} is invalid: {error}; correct it in a copy of "
-                "the model's folder"
+                f"{key} in {name} of {files.name} is invalid: {error}; correct it with "
+                "--override-generation-config"
             ) from error
         sampling[parameter] = generation[key]
     return GenerationDefaults(eos_token_ids, sampling)

@@ -15,8 +15,9 @@ from huggingface_hub.errors import (
 
 from minispec.api.errors import CheckpointError, first_line
 from minispec.config import EngineConfig
+from minispec.config.engine import parse_object
 
-CONFIG = "config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 GGUF = "is in the GGUF format, which is not supported; use the model's safetensors checkpoint"
 # What a folder without a config.json may be, by a file in it.
 OTHER_LAYOUTS = {
@@ -36,9 +37,11 @@ class ModelFiles:
         revision: str | None = None,
         download_dir: str | None = None,
         first_file: str = CONFIG,
+        overrides: dict[str, dict[str, Any]] | None = None,  # of fields, by file
     ) -> None:
         """On the hub, `first_file` must exist, and fixes the commit of all the other files."""
         self.name = name
+        self.overrides = overrides or {}
         self._cache = Path(download_dir).expanduser() if download_dir else None
         path = Path(name).expanduser()
         self.local = path.is_dir()
@@ -55,7 +58,9 @@ class ModelFiles:
 
     @classmethod
     def of(cls, config: EngineConfig) -> Self:
-        return cls(config.model, config.revision, config.download_dir)
+        settings = {CONFIG: "hf_overrides", GENERATION: "override_generation_config"}
+        overrides = {file: parse_object(s, getattr(config, s)) for file, s in settings.items()}
+        return cls(config.model, config.revision, config.download_dir, overrides=overrides)
 
     def find(self, file: str) -> Path | None:
         """None only if the model has no such file, and never because the hub failed to say."""
@@ -96,6 +101,8 @@ class ModelFiles:
             raise CheckpointError(f"cannot read {path}: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} does not hold a JSON object")
+        if file == CONFIG and self.overrides.get(file):
+            return _with_rope_apart(content) | _with_rope_apart(self.overrides[file])
         return content
 
     def _find_snapshot(self, revision: str | None, file: str) -> Path:
@@ -136,6 +143,20 @@ def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise CheckpointError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def _with_rope_apart(fields: dict[str, Any]) -> dict[str, Any]:
+    """In RoPE's older spelling. Across two, an override could be ignored, or drop `rope_theta`."""
+    fields = dict(fields)
+    if "rope_parameters" in fields:
+        newer = fields.pop("rope_parameters")
+        fields["rope_scaling"] = fields.get("rope_scaling") or newer
+    if isinstance(rope := fields.get("rope_scaling"), dict) and "rope_theta" in rope:
+        fields["rope_scaling"] = rope = dict(rope)
+        fields["rope_theta"] = rope.pop("rope_theta")
+        if not rope:  # only that was given
+            del fields["rope_scaling"]
+    return fields
 
 
 def _cause(error: Exception) -> str:

@@ -201,6 +201,8 @@ class Runner:
         self.max_batched_tokens = self.limits.batched_tokens
         if config.threads or ranks:
             torch.set_num_threads(config.threads or max(1, hardware.count_cores() // place[1]))
+        elif (threads := hardware.within_quota(torch.get_num_threads())) < torch.get_num_threads():
+            torch.set_num_threads(threads)
         kernels = kernels_for(config, self.arch.scheme, device)
         backend = backends.choose_backend(config, kernels)
         self.block_size = backend.block_size

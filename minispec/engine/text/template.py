@@ -33,9 +33,7 @@ def render(tokenizer: Any, messages: Sequence[Any], options: Mapping[str, Any]) 
         template = _compile_jinja_template(source)
         if "render" not in vars(template):
             _add_bound(template, source)
-    reserved = {"messages", *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
-    reserved |= {*template.globals, *_argument_names(type(tokenizer).apply_chat_template)}
-    if refused := (options.keys() & reserved) - SETTABLE:
+    if refused := (options.keys() & reserved_names(tokenizer)) - SETTABLE:
         raise RequestError(
             f"chat_template_kwargs must not hold {min(refused)!r}", "chat_template_kwargs"
         )
@@ -47,6 +45,13 @@ def render(tokenizer: Any, messages: Sequence[Any], options: Mapping[str, Any]) 
         )
     options = {"add_generation_prompt": True, **options, "chat_template": source, "tokenize": False}
     return str(tokenizer.apply_chat_template(list(messages), **options))
+
+
+def reserved_names(tokenizer: Any) -> set[str]:
+    """What `transformers` gives a template, or takes for an argument of its own."""
+    names = {"messages", *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
+    names |= _argument_names(type(tokenizer).apply_chat_template)
+    return names | set(_compile_jinja_template("").globals)
 
 
 class _OwnSource(str):

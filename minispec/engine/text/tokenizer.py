@@ -15,8 +15,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from minispec.api.errors import CheckpointError, ConfigError, RequestError, first_line
 from minispec.config import EngineConfig
+from minispec.config.engine import parse_object
 from minispec.engine.model.files import CONFIG, ModelFiles, refuse_lfs_pointer
-from minispec.engine.text.template import render
+from minispec.engine.text.template import render, reserved_names
 
 SETTINGS = "tokenizer_config.json"
 # `transformers` reads these beside the vocabulary, so a hub model's must be fetched.
@@ -48,6 +49,7 @@ class Tokenizer:
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
         self._model = files.name
         self._spellings: dict[int, Spelling] = {}
+        self._template_defaults: dict[str, Any] = {}
         self.hf: Any = _load(files)
         self.eos_token_id: int | None = None
         if self.hf is None:
@@ -67,8 +69,13 @@ class Tokenizer:
         if config.tokenizer not in (None, config.model):
             files = ModelFiles(config.tokenizer, None, config.download_dir, first_file=SETTINGS)
         tokenizer = cls(files, template)
-        if tokenizer.hf is None and (config.tokenizer or template):
+        name = "default_chat_template_kwargs"
+        defaults = parse_object(name, config.default_chat_template_kwargs)
+        if tokenizer.hf is None and (config.tokenizer or template or defaults):
             raise CheckpointError(f"{files.name} has no tokenizer.json")
+        if refused := defaults and defaults.keys() & reserved_names(tokenizer.hf):
+            raise ConfigError(f"{name} must not hold {min(refused)!r}")
+        tokenizer._template_defaults = defaults
         return tokenizer
 
     @functools.cached_property
@@ -133,7 +140,7 @@ class Tokenizer:
                 "a conversation is a list of messages, each with role and content", "messages"
             )
         try:
-            return render(self.hf, messages, options)
+            return render(self.hf, messages, {**self._template_defaults, **options})
         except RequestError:
             raise
         except Exception as error:  # a template may raise anything on messages that it dislikes

@@ -22,6 +22,7 @@ from minispec.spec.heads.head import Head
 NOT_FOR_HEADS = (
     "threads",
     "kv_cache_dtype",
+    "hf_overrides",
     "gpu_memory_utilization",
     "synthetic_acceptance",
     "simulated_gpu",

@@ -14,6 +14,7 @@ ROOT = -1  # as a parent: the last committed token
 # The bounds hold for what arrives over the draft link.
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Probability = Annotated[float, Meta(ge=0, le=1)]  # NaN fails both bounds
+Alternatives = Annotated[Sequence[tuple[Count, Probability]], Meta(max_length=MAX_Q)]
 
 
 class Draft(NamedTuple):
@@ -24,7 +25,7 @@ class Draft(NamedTuple):
     q_probs: Annotated[Sequence[Probability], Meta(max_length=MAX_Q)] = ()
     confidence: Probability = 0.5  # how sure the drafter is; with a q, whichever token it drew
     # Other tokens, the likeliest first, and their shares of what `confidence` leaves.
-    alternatives: Annotated[Sequence[tuple[Count, Probability]], Meta(max_length=MAX_Q)] = ()
+    alternatives: Alternatives = ()
     parent: int | None = None  # the earlier draft that it follows, or ROOT; None: the one before it
 
 
@@ -76,6 +77,13 @@ def accepted_path(
             path.append(index)
             node = index
     return path
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    length, limit = 0, min(len(a), len(b))
+    while length < limit and a[length] == b[length]:
+        length += 1
+    return length
 
 
 def depths(parents: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from minispec.api.errors import ConfigError
 from minispec.api.options import option
 from minispec.config.base import Config
 
-BRANCHES, GPU_BRANCHES = 8, 24
+BRANCHES, GPU_BRANCHES = 8, 256
 MAX_NAME_CHARS = 64
 
 
@@ -32,7 +32,7 @@ class DrafterConfig(Config):
     )
     max_branches: int | None = option(
         None,
-        "outcomes of a verification to draft for in one spare step; 0 for none "
+        "rows of a step that prepare for the outcomes of verifications; 0 for none "
         f"(default: {BRANCHES} on a CPU, {GPU_BRANCHES} on a GPU)",
         ge=0,
         le=MAX_BRANCHES,

@@ -238,7 +238,7 @@ class Engine:
             return None
         if not (row_of := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
             return None
-        with flight.placeholders(request for request in row_of if request.room > 0):
+        with flight.placeholders(row_of):
             if not (work := self.scheduler.schedule()):
                 return None
             return self._launch(work, flight.feed(work, row_of, flying.verification.picks))

@@ -30,10 +30,11 @@ class Flight:
 
 
 def pick_rows(
-    flying: Sequence[Work], running: Container[Request], void: Container[Request] = ()
-) -> dict[Request, int]:
+    flying: Sequence[Work], running: Container[Request], void: Container[Request]
+) -> dict[Request, Sequence[int]]:
     """Each request's row of the picks. There are none if the next step needs any on the host."""
-    rows, row = {}, 0
+    rows: dict[Request, Sequence[int]] = {}
+    row = 0
     for item in flying:
         request = item.request
         if request.scored is not None or item.tree or item.num_picks > 1:
@@ -41,7 +42,8 @@ def pick_rows(
         if item.num_picks and request not in void:
             if request.sampler.reads_output or request not in running:
                 return {}
-            rows[request] = row
+            if request.room > 0:
+                rows[request] = (row,)
         row += item.num_picks
     return rows
 
@@ -61,11 +63,13 @@ def placeholders(requests: Iterable[Request]) -> Iterator[None]:
 
 
 @torch.inference_mode()
-def feed(work: list[Work], rows: Mapping[Request, int], picks: torch.Tensor) -> torch.Tensor:
-    """Put the items with a placeholder first, and return their tokens for `Batch.fed`.
+def feed(
+    work: list[Work], sources: Mapping[Request, Sequence[int]], picks: torch.Tensor
+) -> torch.Tensor:
+    """Put the items with placeholders first, and return their tokens for `Batch.fed`.
 
-    A pick that is no token gives token 0. The row that reads it is void.
+    `sources` index `picks`. A pick that is no token gives token 0, and its row is void.
     """
-    work.sort(key=lambda item: -item.request.pending)
-    index = np.array([rows[item.request] for item in work if item.request.pending], np.int64)
+    work.sort(key=lambda item: item.request not in sources)
+    index = np.array([at for item in work for at in sources.get(item.request, ())], np.int64)
     return picks.index_select(0, *upload([index], picks.device)).clamp_(min=0)

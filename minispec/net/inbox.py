@@ -1,5 +1,6 @@
 """Messages that wait for the engine, bounded by the memory that they take once decoded."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -93,6 +94,11 @@ def _reply_bytes(reply: Reply) -> int:
     total = REPLY_BYTES + _drafts_bytes(reply.guesses)
     for branch in reply.branches:
         total += BRANCH_BYTES + _drafts_bytes(branch.guesses)
+    if fan := reply.fan:
+        lists: list[Sequence[object]] = [*fan.tokens, *fan.confidences, *fan.alternatives]
+        pairs = [fan.turns, *itertools.chain(*fan.alternatives)]
+        total += sum([BRANCH_BYTES + NUMBER_BYTES * len(each) for each in lists])
+        total += sum([BRANCH_BYTES + ALTERNATIVE_BYTES * len(each) for each in pairs])
     return total
 
 

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from minispec.api.drafts import MAX_BRANCHES, Count, Draft
+from minispec.api.drafts import MAX_BRANCHES, Alternatives, Count, Draft, Probability
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -27,6 +28,7 @@ class Hello(Struct, tag="hello"):
     increments: bool = False  # a target takes replies with `omitted`
     name: Annotated[str, Meta(max_length=64)] = ""  # a drafter's, the same after a restart
     salts: bool = False  # a drafter keeps prefixes apart by `cache_salt`
+    fans: bool = False  # a target takes replies with a `fan`
 
 
 class Goodbye(Struct, tag="goodbye"):
@@ -76,6 +78,7 @@ class Updates(Struct, tag="updates", omit_defaults=True):
     updates: list[Update] = []
     release: list[Count] = []
     bottleneck: bool = False  # drafting takes longer than verifying
+    pass_s: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # expected of the pass that is `verifying`
 
 
 class Branch(Struct, array_like=True, omit_defaults=True):
@@ -84,6 +87,37 @@ class Branch(Struct, array_like=True, omit_defaults=True):
     at: Count
     guesses: Annotated[list[Draft], Meta(min_length=1, max_length=MAX_AHEAD)]
     base: Annotated[int, Meta(ge=TRUNK, le=MAX_BRANCHES)] = TRUNK  # or an earlier branch
+
+
+_ROWS, _STEPS = Meta(max_length=MAX_BRANCHES), Meta(max_length=MAX_AHEAD)
+
+
+class FanOut(Struct, array_like=True, omit_defaults=True):
+    """Branches off the trunk as arrays, [step][branch]. A step may lack the last branches."""
+
+    turns: Annotated[list[tuple[Count, Count]], _ROWS]  # each one's `at` and first token
+    tokens: Annotated[list[Annotated[list[Count], _ROWS]], _STEPS]
+    confidences: Annotated[list[Annotated[list[Probability], _ROWS]], _STEPS]
+    alternatives: Annotated[list[Annotated[list[Alternatives], _ROWS]], _STEPS] = []  # for a tree
+
+    def branch(self, row: int) -> Branch:
+        at, token = self.turns[row]
+        guesses = [Draft(token)]
+        for step, tokens in enumerate(self.tokens):
+            if row < len(tokens):
+                others = self.alternatives[step][row] if self.alternatives else ()
+                guesses.append(Draft(tokens[row], (), (), self.confidences[step][row], others))
+        return Branch(at, guesses)
+
+    def well_formed(self, vocab_size: int) -> bool:
+        sizes, ids = list(map(len, self.tokens)), list(chain(*self.tokens))
+        if self.alternatives:
+            ids += [token for others in chain(*self.alternatives) for token, _ in others]
+        return (
+            max(ids, default=0) < vocab_size
+            and sizes == list(map(len, self.confidences))
+            and sizes == list(map(len, self.alternatives or self.tokens))
+        )
 
 
 Status = Literal["drafts", "reading", "resync", "full"]
@@ -100,6 +134,7 @@ class Reply(Struct, omit_defaults=True):
     branches: Annotated[list[Branch], Meta(max_length=MAX_BRANCHES)] = []
     omitted: Count = 0  # guesses that come before these, and were in earlier replies of this round
     tree: Literal["none", "growing", "grown"] = "none"  # but for the first, alternatives are sent
+    fan: FanOut | None = None
 
 
 class Replies(Struct, tag="replies"):
@@ -177,4 +212,4 @@ def well_formed(reply: Reply, vocab_size: int) -> bool:
             and probs[ids.index(token)] > 0
         ):
             return False
-    return True
+    return not reply.fan or reply.fan.well_formed(vocab_size)

@@ -388,6 +388,12 @@ def replies_frame(draft, branches, count=None):
     return msgspec.msgpack.encode([1, "bulky", body])
 
 
+def fan_frame(alternatives):
+    fan = [[[1, 1000]] * 12, [[1000] * 12] * 8, [[1] * 12] * 8, alternatives]
+    body = {"type": "replies", "replies": [{"session": 1, "round": 1, "fan": fan}] * 50}
+    return msgspec.msgpack.encode([1, "bulky", body])
+
+
 WITH_Q = [1000, list(range(1000, 1064)), [1 / 64] * 64, 0.5]
 
 
@@ -403,8 +409,10 @@ WITH_Q = [1000, list(range(1000, 1064)), [1 / 64] * 64, 0.5]
         messages.encode("bulky", Replies([Reply(1000, 1000, start=1000)] * 3000)),
         messages.encode("bulky", Updates([Update(0, 0, 0, [1000] * 30_000, 1)])),
         messages.encode("bulky", Updates([Update(0, 0, 0, [], 1, Settings(1))] * 1000)),
+        fan_frame([]),
+        fan_frame([[[[1000, 0]] * 4] * 12] * 8),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_message_takes_no_more_memory_than_it_is_counted_for(frame):
     tracemalloc.start()

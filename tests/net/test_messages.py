@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minispec import Draft
 from minispec.config import DrafterConfig
 from minispec.net import messages
-from minispec.net.messages import Goodbye, Hello, Replies, Reply, Settings, Update, Updates
+from minispec.net.messages import FanOut, Goodbye, Hello, Replies, Reply, Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
 from tests.support.engines import make_engine
 
@@ -19,6 +19,7 @@ EXAMPLES = [
     Goodbye("no"),
     Updates([Update(1, 2, 0, [5, 6], 7, Settings(2, 0.5, logit_bias={3: 1.0}, noise_key=9))], [4]),
     Replies([Reply(1, 2, "drafts", 2, [Draft(5, [5, 6], [0.75, 0.25])])], 0.02),
+    Replies([Reply(1, 2, fan=FanOut([(0, 5), (1, 6)], [[7], [8, 9]], [[0.5], [1.0, 0.25]]))]),
 ]
 KEYS = ["type", "updates", "replies", "hello", "session", "round", "keep", "guesses", "release"]
 values = st.recursive(
@@ -51,6 +52,28 @@ def test_version_1_as_another_implementation_would_write_it():
     assert messages.decode(data) == ("me", Replies([Reply(1, 2, "drafts", 2, guesses)]))
     with pytest.raises(messages.VersionError, match="version 2"):
         messages.decode(msgspec.msgpack.encode([2, "me", "anything"]))
+
+
+def test_a_fan_as_another_implementation_would_write_it():
+    fan = [[[0, 5], [1, 6]], [[7], [8, 9]], [[0.5], [1, 0.25]]]
+    body = {"type": "replies", "replies": [{"session": 1, "round": 2, "fan": fan}]}
+    [reply] = messages.decode(msgspec.msgpack.encode([1, "me", body]))[1].replies
+    branches = [reply.fan.branch(row) for row in (0, 1)]
+    assert [(b.at, [g.token for g in b.guesses]) for b in branches] == [(0, [5, 7, 8]), (1, [6, 9])]
+    assert messages.well_formed(reply, 10) and not messages.well_formed(reply, 9)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        ([[7]], []),
+        ([[7]], [[]]),
+        ([[7], [8]], [[1.0], [1.0]], [[[(3, 1.0)]]]),
+        ([[7]], [[1.0]], [[[(10, 1.0)]]]),
+    ],
+)
+def test_a_fan_with_uneven_arrays_or_an_unknown_token_is_malformed(arrays):
+    assert not messages.well_formed(Reply(1, 2, fan=FanOut([(0, 5)], *arrays)), 10)
 
 
 def test_deep_nesting_is_refused():
@@ -92,6 +115,7 @@ updates = st.builds(
     st.lists(small, max_size=40),
     st.integers(0, 64),
     st.none() | some_settings,
+    st.none() | st.integers(0, 3),
 )
 
 
@@ -105,9 +129,9 @@ def engine(drafter):
 def test_no_decodable_update_harms_a_drafter(engine, script, vocab_size):
     drafter = Drafter(engine, DrafterConfig())
     for update in script:
-        drafter.apply("t", Updates([update]), vocab_size)
+        drafter.apply("t", Updates([update]), Hello("", vocab_size, 1024, fans=True))
         while drafter.step():
             pass
         assert not drafter.busy
-    drafter.apply("t", Updates(release=[0, 1]), vocab_size)
+    drafter.apply("t", Updates(release=[0, 1]), Hello("", vocab_size, 1024, fans=True))
     assert engine.pool.usage == 0

@@ -85,14 +85,14 @@ class Schedules:
         world = World(self.target, seed, speculative=speculative, **memory)
 
         def add_drafter(connect=False):
-            in_flight = seed % 4 == 3  # as on a GPU, and with chains alone, as in a large batch
+            in_flight = seed % 4 == 3  # as on a GPU
             node = world.add_drafter(
                 self.drafter,
                 rng.choice([0.002, 0.01, 0.06]),
                 DrafterConfig(
                     fairness_interval=rng.choice([1, 10]),
                     session_idle_s=IDLE_S,
-                    max_branches=0 if in_flight else None,
+                    max_branches=rng.choice([0, 8, 8, 256]),
                 ),
                 connect,
                 num_kv_blocks=rng.choice([10, 24, 256]),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from minispec.engine.batch import Batch
+from minispec.engine.runner.graphs import Replayable
 from minispec.engine.runner.runner import Runner
 from minispec.kvcache.blocks import BlockPool
 from minispec.kvcache.table import BlockTable
@@ -52,6 +53,8 @@ class _Timer(NamedTuple):
         return PassCosts(by_tokens, max(0.0, extra_s) / (sequences * length))
 
     def on_a_cpu(self) -> PassCosts:
+        if isinstance(self.runner.attention, Replayable):  # Triton's interpreter, in a test
+            return PassCosts({}, 0.0)
         limits, until_s, by_tokens = self.runner.limits, self.clock() + CPU_BUDGET_S, {}
         for size in CPU_SIZES:
             if size <= min(limits.graph_tokens, limits.model_len) and self.clock() < until_s:

@@ -1,12 +1,10 @@
-"""Guesses beside the session's own, which are the trunk.
+"""The side paths of a tree that the target waits for. The session's own guesses are the trunk.
 
-While the target waits, branches are the side paths of the tree that it asked for. While it
-verifies, they prepare for the outcomes: a number of accepted drafts, and the token that it adds.
 All grow in one pass over one block table: a new token takes the next free slot, and attends only
 to its own path.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minispec.api.drafts import MAX_BRANCHES, MAX_TREE_NODES, Draft
@@ -15,8 +13,6 @@ from minispec.engine.request import Request
 from minispec.engine.work import Tree, Work
 from minispec.net.messages import TRUNK, Branch, Wanted
 from minispec.spec.policy.calibration import typical_chance
-
-LEAST_WORTH = 0.02  # preparing for rarer outcomes only takes bandwidth from a target nearby
 
 
 @dataclass(eq=False)
@@ -28,7 +24,6 @@ class Tip:
     base: "Tip | None"  # None for the trunk itself
     prefix: int  # how many of `path` have their KV in line
     worth: float  # the chance that the target comes all this way
-    standing: float  # the same within one round, so from the outcome on
     room: int  # for more guesses
     slots: int = 0  # a bit for each of the path's other computed tokens, as in `View.extra`
 
@@ -38,24 +33,17 @@ class Tip:
 
 
 class Branches:
-    """For a session with its KV caught up, and a trunk that goes past any `verifying` drafts."""
+    """For a session with its KV caught up."""
 
-    def __init__(
-        self,
-        session: Request,
-        trunk: list[Draft],
-        ahead: int,
-        verifying: int | None,
-        tree: Wanted | None,
-    ) -> None:
+    def __init__(self, session: Request, trunk: list[Draft], ahead: int, tree: Wanted) -> None:
         self.first_slot = self._next_slot = session.table.computed
         self._end_slot = min(session.max_len, session.settled + MAX_TREE_NODES)
         self._session = session
-        self._ahead, self._verifying, self._tree = ahead, verifying, tree
+        self._depth, self._least_chance = min(tree.depth, ahead), tree.least_chance
         self._starved = False  # of slots
         self._tips: list[Tip] = []
         self._growing: list[Tip] = []
-        self._trunk = Tip([], 0, None, 0, 1.0, 1.0, ahead)
+        self._trunk = Tip([], 0, None, 0, 1.0, ahead)
         for at, draft in enumerate(trunk):
             self._trunk.prefix = at
             self._grow(self._trunk, draft)
@@ -73,10 +61,7 @@ class Branches:
         """What could grow."""
         if self.stuck:
             return []
-        tips = (self._trunk, *self._tips)
-        if self._verifying is not None:
-            tips = tuple(tip for tip in tips if tip.worth > LEAST_WORTH)
-        return [tip for tip in tips if tip.room > 0]
+        return [tip for tip in (self._trunk, *self._tips) if tip.room > 0]
 
     def work(self, tips: list[Tip]) -> Work | None:
         """The tips' last tokens, if there are free slots. Nobody is evicted for them."""
@@ -95,10 +80,10 @@ class Branches:
             tree.paths.append([draft.token for draft in tip.path])
         return Work(session, start, end, [path[-1] for path in tree.paths], len(tips), tree)
 
-    def extend(self, drafts: Iterator[Draft]) -> Draft | None:
+    def extend(self, drafts: Sequence[Draft]) -> Draft | None:
         """Take a draft for each tip of the last `work`. Returns the trunk's, if it grew."""
-        for tip in self._growing:
-            self._grow(tip, next(drafts))
+        for tip, draft in zip(self._growing, drafts, strict=True):
+            self._grow(tip, draft)
         return self._trunk.path[-1] if self._trunk in self._growing else None
 
     def grown(self) -> list[Branch]:
@@ -110,7 +95,7 @@ class Branches:
             for tip in tips
         ]
 
-    def taken(self, committed: list[int]) -> Branch | None:
+    def taken(self, committed: list[int]) -> tuple[int, list[Draft]] | None:
         """The last branch that these newly committed tokens turn into, from where it leaves the
         trunk."""
         for tip in reversed(self._tips):  # a branch comes after its base
@@ -119,30 +104,19 @@ class Branches:
                 first = tip
                 while first.base and first.base.base:
                     first = first.base
-                return Branch(first.turn, tip.path[first.turn :])
+                return first.turn, tip.path[first.turn :]
         return None
 
     def _grow(self, tip: Tip, draft: Draft) -> None:
         """Add a guess to a tip, and a new tip for each alternative that is worth following."""
         at, chance = len(tip.path), typical_chance(draft.confidence)
-        on_trunk, least = tip is self._trunk, self._tree.least_chance if self._tree else 2.0
-        is_outcome = on_trunk and self._verifying is not None and at <= self._verifying
-        if is_outcome:
-            assert self._verifying is not None
-            room = self._ahead - self._verifying - 1
-        elif self._tree and self._verifying is None:
-            room = min(self._tree.depth, self._ahead) - at - 1
-        else:
-            room = tip.room - 1
+        room = self._depth - at - 1
         for token, share in draft.alternatives if room > 0 else ():
-            turning = (1 - chance) * share
-            standing = 1.0 if is_outcome else tip.standing * turning
-            if is_outcome or standing >= least:
-                path, worth = [*tip.path, Draft(token)], tip.worth * turning
-                self._tips.append(Tip(path, at, tip, tip.prefix, worth, standing, room, tip.slots))
+            if (worth := tip.worth * (1 - chance) * share) >= self._least_chance:
+                path = [*tip.path, Draft(token)]
+                self._tips.append(Tip(path, at, tip, tip.prefix, worth, room, tip.slots))
         tip.path.append(draft)
         tip.worth *= chance
-        tip.standing *= 1.0 if is_outcome else chance
         tip.room -= 1
-        if not on_trunk and self._verifying is None and tip.standing < least:
+        if tip is not self._trunk and tip.worth < self._least_chance:
             tip.room = 0

@@ -1,7 +1,8 @@
 """Drafts for sessions on an engine's model and KV pool: updates in, replies out, and no I/O."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+import statistics
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,23 +14,27 @@ from minispec.config.drafter import BRANCHES, GPU_BRANCHES
 from minispec.engine import flight
 from minispec.engine.core import Engine
 from minispec.engine.device.transfer import Download
+from minispec.engine.request import Request
 from minispec.engine.scheduler import SHORT_CATCH_UP, Scheduler
 from minispec.engine.work import Work
 from minispec.kvcache.table import BlockTable
-from minispec.net.messages import Reply, Status, Update, Updates
-from minispec.spec.drafter.branches import Branches, Tip
+from minispec.net.messages import MAX_AHEAD, Hello, Reply, Status, Update, Updates
+from minispec.spec.drafter.branches import Tip
 from minispec.spec.drafter.compress import AUTO_RATIO
-from minispec.spec.drafter.guess import GuessBatch, guess, to_drafts
+from minispec.spec.drafter.guess import USUAL, Guessed, guess
 from minispec.spec.drafter.guide import Compilations, Guide
 from minispec.spec.drafter.session import Key, Session
 from minispec.spec.drafter.synthetic import spoil
+
+MOST_OUTCOMES = 12  # for one session
+LEAST_STEPS = 3  # of a fan
 
 
 class DraftFlight(NamedTuple):
     """A step that is launched, and whose guesses are not read yet."""
 
     work: list[Work]  # the items that guess
-    guesses: GuessBatch | None
+    ranked: torch.Tensor | None
     download: Download
     reads_prompts: bool
 
@@ -53,19 +58,18 @@ class Drafter:
         usual = GPU_BRANCHES if engine.runner.asynchronous else BRANCHES
         self._max_branches = usual if config.max_branches is None else config.max_branches
         self._news: dict[Session, None] = {}  # those that owe their target a reply
-        self._trees: dict[Session, None] = {}  # those whose target waits for a tree, or did
+        self._trees: dict[Session, None] = {}  # those whose target waits for a tree
+        self._fanning: dict[Session, None] = {}  # those whose fan has begun
         self._refusals: list[tuple[str, Reply]] = []
         self._flying: DraftFlight | None = None
+        self._fan_step_s: deque[float] = deque(maxlen=9)  # the times of the last steps with fans
+        for tail, examples in USUAL:
+            engine.tails.record(tail, examples)
 
     @property
     def busy(self) -> bool:
-        if self.scheduler.busy:
-            return True
-        spare = self.spare_rows > 0
-        return any(
-            session.branches and (spare or session.laying_tree) and session.branches.candidates()
-            for session in self.sessions.values()
-        )
+        growing = [each.branches.candidates() for each in self._trees if each.branches]
+        return self.scheduler.busy or bool(self._fanning) or any(growing)
 
     @property
     def spare_rows(self) -> int:
@@ -73,56 +77,55 @@ class Drafter:
         users = self.engine.scheduler
         return 2 * self._max_branches // (2 + len(users.running) + len(users.waiting))
 
-    @property
-    def branching(self) -> bool:
-        """Whether there are rows enough for every session to have a branch beside its trunk."""
-        return self.spare_rows >= 2 * len(self.sessions)
-
-    def apply(
-        self, target: str, message: Updates, vocab_size: int, increments: bool = False
-    ) -> None:
+    def apply(self, target: str, message: Updates, hello: Hello, at_s: float | None = None) -> None:
         """Nothing is drafted here, so of several waiting updates only the latest is drafted for."""
         flying, self._flying = self._flying, None
         if flying:  # an update may take back the tokens that it reads
             self._land(flying)
-        now_s, most_branching = self.engine.clock(), self.spare_rows // 2
-        has_users = self.engine.scheduler.busy
+        now_s, each = self.engine.clock(), self.spare_rows // max(1, len(self.sessions))
+        outcomes = min(each, MOST_OUTCOMES) if hello.fans else 0
+        lays_trees = each > 1 or not self.engine.scheduler.busy
+        steps = self._steps_within(message.pass_s, 0.0 if at_s is None else now_s - at_s)
         for update in message.updates:
+            if outcomes and update.verifying is not None:
+                update.ahead = min(update.ahead, update.verifying + steps)
             key = (target, update.session)
             session = self.sessions.get(key)
             if session and update.round <= session.round:
                 self.counts["stale"] += 1
                 continue
             if not session and update.settings:
-                session = self._open(key, update, vocab_size, message.bottleneck)
+                session = self._open(key, update, hello.vocab_size, message.bottleneck)
                 if not session:
                     continue
             if not session or not session.can_apply(update):
                 self._refuse(key, update, "resync")
                 continue
-            session.reconcile(update, len(self.sessions) <= most_branching, has_users)
-            session.touched_s, session.increments = now_s, increments
+            session.reconcile(update, outcomes, lays_trees)
+            session.touched_s, session.increments = now_s, hello.increments
+            self._fanning.pop(session, None)
             self._news[session] = None
-            if session.tree:
+            if session.laying_tree:
                 self._trees[session] = None
-            (self.scheduler.add if session.wants_steps else self.scheduler.pause)(session)
+            self._queue(session)
         for number in message.release:
             self.end((target, number))
 
-    def step(
-        self, max_prefill_tokens: int | None = None, branches: bool = True, ahead: bool = False
-    ) -> bool:
-        """One more guess for each session that wants one or, failing that, on the best branches.
+    def step(self, max_prefill_tokens: int | None = None, ahead: bool = False) -> bool:
+        """One more guess for each session that wants one, and on its branches.
 
         With `ahead`, a GPU's next step is launched before this one is read. Returns whether
         anything could run.
         """
-        flying, self._flying = self._flying, None
-        if not (flying := flying or self._launch_next(max_prefill_tokens, branches)):
+        flying, self._flying, started_s = self._flying, None, self.engine.clock()
+        if not (flying := flying or self._launch_next(max_prefill_tokens)):
             return False
         if ahead and self.engine.runner.asynchronous and not self._trees:
             self._flying = self._launch_behind(flying, max_prefill_tokens)
+        fans = bool(self._fanning)
         self._land(flying)
+        if fans:
+            self._fan_step_s.append(self.engine.clock() - started_s)
         return True
 
     def replies(self) -> dict[str, list[Reply]]:
@@ -140,30 +143,45 @@ class Drafter:
             self.scheduler.remove(session)
             self._news.pop(session, None)
             self._trees.pop(session, None)
+            self._fanning.pop(session, None)
             self.load -= Counter([key[0]])
 
-    def _launch_next(self, max_prefill_tokens: int | None, branches: bool) -> DraftFlight | None:
-        work = self.scheduler.schedule(max_prefill_tokens)
-        if self._trees:
-            work += self._tree_work(work)
-        if not work and branches:
-            work = self._branch_work(self.sessions.values(), self.spare_rows)
+    def _steps_within(self, pass_s: float, late_s: float) -> int:
+        """Steps that ran on past the target's pass would hold up those for its next."""
+        if not (pass_s and self._fan_step_s):
+            return MAX_AHEAD
+        return max(LEAST_STEPS, int((pass_s - late_s) / statistics.median(self._fan_step_s)))
+
+    def _launch_next(self, max_prefill_tokens: int | None) -> DraftFlight | None:
+        work = self._work(max_prefill_tokens)
+        if not work and self.scheduler.busy:  # some have just left a fan or a tree
+            work = self._work(max_prefill_tokens)
         return self._launch(work) if work else None
 
     def _launch_behind(
         self, flying: DraftFlight, max_prefill_tokens: int | None
     ) -> DraftFlight | None:
-        """Only for plain chains: where a tree or a grammar goes next depends on the guess."""
-        rows = flight.pick_rows(flying.work, self.scheduler.running)
-        sessions = cast(Collection[Session], rows)
-        if not (flying.guesses and rows) or any(
-            s.guide or s.verifying is not None for s in sessions
-        ):
+        """Not where the host needs a guess to go on: for a grammar, penalties or side paths."""
+        if flying.ranked is None:
             return None
-        with flight.placeholders(s for s in sessions if len(s.guesses) + 1 < s.ahead):
-            if not (work := self.scheduler.schedule(max_prefill_tokens)):
+        ranks, row, chains = flying.ranked.shape[1], 0, []
+        sources: dict[Request, Sequence[int]] = {}
+        for item in flying.work:
+            session = cast(Session, item.request)
+            if session.guide or session.sampler.history:
                 return None
-            return self._launch(work, flight.feed(work, rows, flying.guesses.ranked[:, 0]))
+            if session.fan and item.tree:
+                sources[session] = session.fan.sources(row, ranks)
+            elif session not in self.scheduler.running:
+                return None
+            elif len(session.guesses) + 1 < session.ahead:
+                sources[session] = (row * ranks,)
+                chains.append(session)
+            row += item.num_picks
+        with flight.placeholders(chains):
+            if not (work := self._work(max_prefill_tokens)):
+                return None
+            return self._launch(work, flight.feed(work, sources, flying.ranked.flatten()))
 
     def _launch(self, work: list[Work], fed: torch.Tensor | None = None) -> DraftFlight:
         download = self.engine.runner.download
@@ -171,58 +189,84 @@ class Drafter:
         logits = self.engine.compute(work, [item.num_picks for item in work], fed)
         if not (work := [item for item in work if item.num_picks]):
             return DraftFlight(work, None, download([logits]), reads)
-        guesses = guess(logits, work, self.rng)
+        guesses = guess(logits, work, self.rng, self.engine.tails)
         if (rate := self.config.synthetic_acceptance) is not None:
             guesses = spoil(guesses, rate, logits.shape[1], self.rng)
-        return DraftFlight(work, guesses, download(guesses), reads)
+        return DraftFlight(work, guesses.ranked, download(guesses), reads)
 
     def _land(self, flying: DraftFlight) -> None:
         self.read_prompts = flying.reads_prompts
         arrays = flying.download.wait()  # even without guesses, or steps would pile up
-        if not flying.guesses:
+        if not flying.work:
             return
-        drafts = iter(to_drafts(arrays, alternatives=self.branching or bool(self._trees)))
-        self.counts["guesses"] += len(flying.guesses.ranked)
-        for session in cast(list[Session], [item.request for item in flying.work]):
-            if self.sessions.get(session.key) is not session:  # it ended with one row in flight
-                next(drafts)
-                continue
-            session.extend(drafts)
-            self._news[session] = None
-            if not session.wants_steps:
-                self.scheduler.pause(session)
+        guessed, end = Guessed(arrays), 0
+        for item in flying.work:
+            session, first, end = cast(Session, item.request), end, end + item.num_picks
+            if self.sessions.get(session.key) is session:  # else it ended with a row in flight
+                session.extend(guessed, first, end)
+                self._news[session] = None
+                if item.tree and not session.fanning:
+                    self._fanning.pop(session, None)
+                    self._queue(session)
+                elif not session.wants_steps:
+                    self.scheduler.pause(session)
+        self.counts.update(guesses=end, branch_guesses=end - len(flying.work))
 
-    def _tree_work(self, beside: list[Work]) -> list[Work]:
-        """The trees that targets wait for grow in the same pass as the chains."""
-        self._trees = {session: None for session in self._trees if session.tree}
-        laying = [session for session in self._trees if session.laying_tree]
-        limits = self.engine.scheduler
-        rows = min(
-            limits.max_tokens - sum([len(item.tokens) for item in beside]),
-            limits.max_picks - len(beside),
-        )
-        if limits.busy:  # with users of its own
-            rows = min(rows, max(len(laying), self.spare_rows))
-        work = self._branch_work(laying, max(0, rows))
-        working = {item.request for item in work}
-        stuck = [s for s in laying if s not in working and s.branches and s.branches.stuck]
-        for session in stuck:
-            session.give_up_tree()
-            self._news[session] = None
-            if session.wants_steps:
-                self.scheduler.add(session)
-        return work if work or beside or not stuck else self.scheduler.schedule()
+    def _queue(self, session: Session) -> None:
+        (self.scheduler.add if session.wants_steps else self.scheduler.pause)(session)
 
-    def _branch_work(self, sessions: Iterable[Session], rows: int) -> list[Work]:
-        """Over these sessions, the tips that a target is likeliest to use one more guess of."""
-        growing = [session.branches for session in sessions if session.branches]
-        found = [(branches, tip) for branches in growing for tip in branches.candidates()]
-        best: dict[Branches, list[Tip]] = defaultdict(list)
-        for branches, tip in sorted(found, key=lambda pair: -pair[1].worth)[:rows]:
-            best[branches].append(tip)
-        work = [item for branches, tips in best.items() if (item := branches.work(tips))]
-        self.counts["branch_guesses"] += sum(item.num_picks for item in work)
+    def _work(self, max_prefill_tokens: int | None) -> list[Work]:
+        """The scheduler's, and beside that what fits of the fans and the trees."""
+        work, limits = self.scheduler.schedule(max_prefill_tokens), self.engine.scheduler
+        tokens = sum([len(item.tokens) for item in work])
+        rows = min(limits.max_tokens - tokens, limits.max_picks - len(work))
+        rows = self._add_fans(work, rows)
+        if self._trees:
+            self._add_trees(work, rows)
         return work
+
+    def _add_fans(self, work: list[Work], rows: int) -> int:
+        """One that does not fit ends, and its trunk goes on alone. Returns the rows left."""
+        begun = list(self._fanning)
+        for index, item in enumerate(work):
+            session = cast(Session, item.request)
+            if session.fanning and (fan := session.fan) and item.num_picks:
+                if fan.rows - 1 <= rows and fan.fits():
+                    rows -= fan.rows - 1
+                    work[index], self._fanning[session] = fan.begin(item), None
+                    self.scheduler.pause(session)
+                else:
+                    session.end_fan(early=True)
+        for session in begun:
+            if not (fan := session.fan) or fan.launched == fan.steps:
+                continue
+            if fan.rows <= rows and fan.fits():
+                rows -= fan.rows
+                work.append(fan.go_on())
+            else:
+                session.end_fan(early=True)
+                if not session.fanning:
+                    del self._fanning[session]
+                    self._queue(session)
+        return rows
+
+    def _add_trees(self, work: list[Work], rows: int) -> None:
+        """Over all trees, the tips that a target is likeliest to use one more guess of."""
+        self._trees = {session: None for session in self._trees if session.laying_tree}
+        if self.engine.scheduler.busy:  # with users of its own
+            rows = min(rows, max(len(self._trees), self.spare_rows))
+        growing = {session: session.branches for session in self._trees if session.branches}
+        found = [(tip, each) for each, branches in growing.items() for tip in branches.candidates()]
+        best: dict[Session, list[Tip]] = defaultdict(list)
+        for tip, session in sorted(found, key=lambda pair: -pair[0].worth)[: max(0, rows)]:
+            best[session].append(tip)
+        for session, branches in growing.items():
+            if session in best and (item := branches.work(best[session])):
+                work.append(item)
+            elif branches.stuck:
+                session.give_up_tree()
+                self._news[session] = None
+                self._queue(session)
 
     def _open(self, key: Key, update: Update, vocab_size: int, bottleneck: bool) -> Session | None:
         settings = update.settings

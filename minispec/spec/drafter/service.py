@@ -11,7 +11,6 @@ from minispec.spec.drafter.drafter import Drafter
 # A step is never interrupted, so while a target may ask for drafts, prompts are read in chunks
 # that take about as long as a few draft steps.
 CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 16, 1024
-SPARE_STEPS = 3  # after this many speculative steps, a waiting user goes before any branch
 SWEEP_S = 0.25
 
 
@@ -38,9 +37,8 @@ class DraftService:
         users_waiting = engine.has_unfinished_requests()
         users_turn = users_waiting and self._streak >= self.config.fairness_interval
         started_s = engine.clock()
-        may_branch = not users_waiting or self._streak < SPARE_STEPS
         limit = chunk if live or users_waiting else None
-        if not users_turn and drafter.step(limit, may_branch, ahead=not users_waiting):
+        if not users_turn and drafter.step(limit, ahead=not users_waiting):
             self._streak += 1
             self._reply(engine.clock() - started_s)
             return []
@@ -73,10 +71,10 @@ class DraftService:
         }
 
     def _receive(self) -> None:
-        for peer, message, _ in self.link.receive():
+        for peer, message, at_s in self.link.receive():
             assert isinstance(message, Updates)
             if self.link.knows(peer):
-                self.drafter.apply(peer.id, message, peer.hello.vocab_size, peer.hello.increments)
+                self.drafter.apply(peer.id, message, peer.hello, at_s)
         if (
             sum([len(session.tokens) for session in self.drafter.scheduler.waiting])
             > GPU_CHUNK_TOKENS

@@ -1,15 +1,14 @@
 """The drafter's state for one of a target's requests, and its reconciliation with the target."""
 
-from collections.abc import Iterator, Sequence
-
-from minispec.api.drafts import Draft
+from minispec.api.drafts import MAX_TREE_NODES, Draft, common_prefix
 from minispec.api.params import SamplingParams
-from minispec.engine.request import Request
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.table import BlockTable
 from minispec.net.messages import Reply, Settings, Status, Update, Wanted
 from minispec.spec.drafter.branches import Branches
 from minispec.spec.drafter.compress import Window, choose_window
+from minispec.spec.drafter.fan import Fan, likeliest_outcomes
+from minispec.spec.drafter.guess import Guessed, Guessing
 from minispec.spec.drafter.guide import Guide
 
 READING_TOKENS = 64  # with more than this left to read, a session tells its target not to wait
@@ -17,7 +16,7 @@ READING_TOKENS = 64  # with more than this left to read, a session tells its tar
 Key = tuple[str, int]  # a target's id, and its number for the session
 
 
-class Session(Request):
+class Session(Guessing):
     """To the engine, a request that decodes plainly and now and then takes tokens back.
 
     Its `tokens` are the target's committed ones, less any gap, and then those of its `guesses`.
@@ -34,19 +33,21 @@ class Session(Request):
     ) -> None:
         super().__init__([], limit, _sampler(settings, vocab_size), table)
         self.key = key
-        self.vocab_size = vocab_size  # the ids that both models have
+        self.vocab_size = vocab_size
         self.committed: list[int] = []
-        self.window = Window()
+        self.window, self.skipped = Window(), 0
         self.guesses: list[Draft] = []
         self.round = -1
         self.ahead = 0
-        self.verifying: int | None = None  # set if it is to prepare for several outcomes
+        self.fan: Fan | None = None  # for the pass that its target runs now
+        self.fanning = False  # that fan's rows take the place of ordinary steps
         self.tree: Wanted | None = None  # set if its target verifies trees
         self.laying_tree = False  # the target waits for that tree now
         self.branches: Branches | None = None
         self.guide: Guide | None = None
         self.increments = False  # its target needs each guess only once in a round
         self.touched_s = 0.0
+        self._alternatives = False  # its guesses need them
         self._margin = limit // 4 or 1  # of the context, for guesses and for growing
         self._sent = 0  # guesses, in this round
         self._grown = False  # its tree, as said in this round
@@ -63,10 +64,10 @@ class Session(Request):
 
     @property
     def wants_steps(self) -> bool:
-        """Whether it needs ordinary steps. With branches to come, those only lay their trunk."""
-        if self.verifying is None:
-            return len(self.guesses) < self.ahead and not self.branches
-        return not self.branches and (self.unread > 1 or len(self.guesses) <= self.verifying)
+        """Whether it needs ordinary steps. A fan starts with one."""
+        if self.fan and self.fanning:
+            return not self.fan.launched
+        return len(self.guesses) < self.ahead and not self.branches
 
     @property
     def reading(self) -> bool:
@@ -76,17 +77,16 @@ class Session(Request):
     def can_apply(self, update: Update) -> bool:
         return update.keep <= len(self.committed) and update.keep + len(update.append) > 0
 
-    def reconcile(self, update: Update, branching: bool = False, crowded: bool = False) -> None:
+    def reconcile(self, update: Update, outcomes: int = 0, lays_trees: bool = True) -> None:
         """Adopt the target's tokens. Keep the KV up to the first divergence, and free the rest.
 
-        `branching`: rows are spare for outcomes. `crowded`: a tree, too, gets only spare rows.
+        It may prepare for so many `outcomes` of its target's pass.
         """
         keep, append, first = update.keep, update.append, not self.committed
         if append and max(append) >= self.vocab_size:
             # A target with more embedding rows than we have can, rarely, commit a padding id.
             append = [token if token < self.vocab_size else 0 for token in append]
-        if self.branches:
-            self._leave_branches(self.branches, append if keep == len(self.committed) else [])
+        self._follow(append if keep == len(self.committed) else [])
         self.committed[keep:] = append
         if self.guide:
             self.guide.follow(self.committed, keep)
@@ -99,39 +99,50 @@ class Session(Request):
         else:
             self._replace(keep - skipped, append)
 
-        self.verifying, verifying = None, update.verifying
         self._grown = False
         self.tree = update.tree if self.sampler.exact else None  # siblings are not drawn from q
-        self.laying_tree = bool(self.tree) and verifying is None and (branching or not crowded)
+        self.laying_tree = bool(self.tree) and update.verifying is None and lays_trees
         if self.laying_tree:
             self._fork()
-        # Branches need room for something past the outcomes.
-        if (
-            branching
-            and verifying is not None
-            and max(len(self.guesses), 1 + verifying) < self.ahead
-        ):
-            self.verifying = verifying
-            self._sprout(verifying)
         if self.guide:
             self._add_forced(self.guide)
+        if outcomes and update.verifying is not None and self.sampler.exact:
+            self._alternatives = True
+            self._plan_fan(update.verifying, outcomes)
 
-    def extend(self, drafts: Iterator[Draft]) -> None:
-        """Take this session's drafts from those of a step."""
-        if draft := self.branches.extend(drafts) if self.branches else next(drafts):
+    def extend(self, guessed: Guessed, first: int, end: int) -> None:
+        """Take these rows of a step."""
+        draft: Draft | None
+        if self.branches:
+            draft = self.branches.extend([guessed.draft(row) for row in range(first, end)])
+        else:
+            draft = guessed.draft(first, self._alternatives or bool(self.tree))
+        if self.fan and self.fanning:
+            self.fan.land(guessed, first, end, alternatives=bool(self.tree))
+            draft = draft if len(self.guesses) < self.ahead else None
+        if draft:
             self.guesses.append(draft)
             self.tokens.append(draft.token)
-        if self.verifying is not None:
-            self._sprout(self.verifying)
+        if self.fanning:
+            self.end_fan()
         elif self.laying_tree and not self.branches:
             self._fork()
         if self.guide:
             self._add_forced(self.guide)
 
+    def end_fan(self, early: bool = False) -> None:
+        """Once its last step is read, give its slots back. Its guesses stay for the outcome."""
+        assert self.fan
+        if early:
+            self.fan.steps = self.fan.launched
+        if self.fan.launched == self.fan.steps and not self.fan.in_flight:
+            self.fanning = False
+            if self.fan.launched:
+                self.table.rollback(min(self.fan.first_slot, len(self.tokens) - 1))
+
     def give_up_tree(self) -> None:
         """Go on with the trunk alone."""
-        if self.branches:
-            self._leave_branches(self.branches, [])
+        self._follow([])
         self.laying_tree = False
 
     def reply(self) -> Reply:
@@ -140,6 +151,8 @@ class Session(Request):
         omitted, self._sent = self._sent, len(self.guesses) if self.increments else 0
         start, guesses = len(self.committed), self.guesses[omitted:]
         reply = Reply(self.key[1], self.round, status, start, guesses, branches, omitted)
+        if self.fan:
+            reply.fan = self.fan.for_reply()
         if self.tree:
             self._grown = self._grown or not self._tree_grows(self.tree)
             reply.tree = "grown" if self._grown else "growing"
@@ -155,7 +168,8 @@ class Session(Request):
 
     def _fork(self) -> None:
         """Start the side paths of a tree. Until one is worth it, ordinary steps are cheaper."""
-        branches = Branches(self, self.guesses, self.ahead, None, self.tree)
+        assert self.tree
+        branches = Branches(self, self.guesses, self.ahead, self.tree)
         if not branches.has_side_paths:
             return
         if self.unread == 1:
@@ -167,34 +181,40 @@ class Session(Request):
 
     def _add_forced(self, guide: Guide) -> None:
         """What the grammar forces needs no step of its own: the next one reads it all."""
-        if self.branches:  # their tokens hold the slots after the trunk's
+        if self.branches or self.fanning:  # their tokens hold the slots after the trunk's
             return
         limit = self.ahead - self.laying_tree  # side paths start after a step, which adds a guess
-        if self.verifying is not None:
-            limit = self.verifying + 1
         forced = guide.forced(self.guesses, limit, self.vocab_size)
         self.guesses += forced
         self.tokens += [draft.token for draft in forced]
 
-    def _sprout(self, verifying: int) -> None:
-        """Start the branches, once their trunk is laid."""
-        if not self.branches and not self.wants_steps:
-            self.branches = Branches(self, self.guesses, self.ahead, verifying, self.tree)
+    def _plan_fan(self, verifying: int, most: int) -> None:
+        """It needs the guesses that are being verified, and room for some past the outcome."""
+        steps = self.ahead - verifying
+        if len(self.guesses) >= verifying and steps > 1 and self.unread <= READING_TOKENS:
+            most = min(most, (MAX_TREE_NODES - len(self.guesses)) // steps - 1)
+            if outcomes := likeliest_outcomes(self.guesses, verifying, most):
+                self.fan, self.fanning = Fan(self, self.guesses, outcomes, steps), True
 
-    def _leave_branches(self, branches: Branches, committed: list[int]) -> None:
-        """Give their slots back. If the target went down one, make that the guesses."""
-        settled, self.branches = self.settled, None
-        self.table.rollback(branches.first_slot)
-        if taken := branches.taken(committed):
-            self.table.rollback(settled + taken.at)
-            self.guesses[taken.at :] = taken.guesses
+    def _follow(self, committed: list[int]) -> None:
+        """Leave any branches. If the target went down one, make that the guesses."""
+        if not (ways := self.fan or self.branches):
+            return
+        if self.fanning or self.branches:
+            self.table.rollback(ways.first_slot)
+        settled, self.fan, self.fanning, self.branches = self.settled, None, False, None
+        if taken := ways.taken(committed):
+            at, guesses = taken
+            self.guesses[at:] = guesses
+            self.table.rollback(settled + at)
             self.tokens[settled:] = [draft.token for draft in self.guesses]
 
     def _choose_window(self) -> None:
         fits = len(self.committed) + self.ahead <= self.max_len
         limit = self.max_len - (0 if fits else self._margin)  # room to grow before the next cut
         self.window = choose_window(len(self.committed), self._keep_ratio, limit)
-        self.sampler.prompt_len = max(0, self._prompt_len - self.window.skipped)
+        self.skipped = self.window.skipped
+        self.sampler.prompt_len = max(0, self._prompt_len - self.skipped)
         self._replace(0, self.window.apply(self.committed))
 
     def _replace(self, keep: int, committed: list[int]) -> None:
@@ -210,13 +230,6 @@ class Session(Request):
             tokens[keep:] = committed
             self.guesses.clear()
         self.table.rewrite(valid if valid < len(tokens) else valid - 1)  # the last yields logits
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length, limit = 0, min(len(a), len(b))
-    while length < limit and a[length] == b[length]:
-        length += 1
-    return length
 
 
 def _sampler(settings: Settings, vocab_size: int) -> Sampler:

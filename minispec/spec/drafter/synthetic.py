@@ -27,4 +27,4 @@ def spoil(
     first, q_ids = ranked[:, :1], guesses.q_ids
     if q_ids.numel():
         q_ids = torch.where(q_ids == right, first, torch.where(q_ids == first, right, q_ids))
-    return GuessBatch(ranked, row_shares, row_shares[:, 0], q_ids, guesses.q_probs)
+    return GuessBatch(ranked, row_shares, q_ids, guesses.q_probs)

@@ -53,16 +53,16 @@ class RemoteDrafter:
             self.accepted += session.drafts[0].token == session.request.tokens[-1]
             self.judged += 1
 
-    def messages(self, bottleneck: bool) -> Iterator[Updates]:
+    def messages(self, bottleneck: bool, pass_s: float) -> Iterator[Updates]:
         """Its news: one message, unless prompts make that too large."""
-        message, size = Updates([], self.released, bottleneck), 0
+        message, size = Updates([], self.released, bottleneck, pass_s), 0
         for update in self.updates:
             weight = len(update.append)
             if update.settings:
                 weight += 3 * len(update.settings.logit_bias) + len(update.settings.grammar)
             if size and size + weight > MESSAGE_TOKENS:
                 yield message
-                message, size = Updates([], [], bottleneck), 0
+                message, size = Updates([], [], bottleneck, pass_s), 0
             message.updates.append(update)
             size += weight
         if message.updates or message.release:

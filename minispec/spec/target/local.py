@@ -10,7 +10,7 @@ from minispec.engine.core import Engine
 from minispec.engine.proposer import Step
 from minispec.engine.request import Request
 from minispec.engine.scheduler import SHORT_CATCH_UP
-from minispec.net.messages import Updates
+from minispec.net.messages import Hello, Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.round import Round
@@ -32,7 +32,7 @@ class LocalProposer(Round):
 
     def attach(self, engine: Engine) -> None:
         super().attach(engine)
-        self._vocab_size = engine.vocab_size
+        self._hello = Hello("", engine.vocab_size, engine.max_model_len, increments=True)
         self._size_ratio = _size(self.drafter.engine) / _size(engine)
         if engine.tokenizer.fingerprint != self.drafter.engine.tokenizer.fingerprint:
             raise ConfigError(
@@ -113,7 +113,7 @@ class LocalProposer(Round):
         self._asked = {session.id: session for session in sessions}
         reach, tree = self.plan.num_drafts, self._wanted()
         updates = [update for session in sessions if (update := session.update(reach, None, tree))]
-        self.drafter.apply("", Updates(updates), self._vocab_size, increments=True)
+        self.drafter.apply("", Updates(updates), self._hello)
 
     @property
     def _first_draft_s(self) -> float:

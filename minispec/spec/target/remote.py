@@ -50,7 +50,7 @@ class RemoteProposer(Round):
         self.connect(engine.tokenizer.fingerprint, engine.vocab_size, engine.max_model_len)
 
     def connect(self, tokenizer: str, vocab_size: int, max_model_len: int) -> None:
-        hello = Hello(tokenizer, vocab_size, max_model_len, increments=True)
+        hello = Hello(tokenizer, vocab_size, max_model_len, increments=True, fans=True)
         self.link = Link(self.transport, lambda _: hello, self.clock)
         self._vocab_size = vocab_size
         if self._threaded:
@@ -75,7 +75,7 @@ class RemoteProposer(Round):
         self._queue(
             sessions, reaches, lengths if self.plan.branches or self.plan.tree_nodes else None
         )
-        self._send(timed=not waited)
+        self._send(not waited, float(self.meter.pass_s(self._pass_tokens())))
         for drafter in self.drafters.values():
             self._judge(drafter, waited)
         self._late.clear()
@@ -257,13 +257,20 @@ class RemoteProposer(Round):
             if drafter and (update := session.update(reach, count, tree)):
                 drafter.updates.append(update)
 
-    def _send(self, timed: bool = False) -> None:
+    def _pass_tokens(self) -> int:
+        """Of the pass that starts now, near enough, be it launched or not."""
+        prompts = [r for r in self._running if len(r.tokens) == r.sampler.prompt_len]
+        unread = sum([len(request.tokens) - (request.cached_tokens or 0) for request in prompts])
+        drafts = sum([1 + len(request.proposal) for request in self._running])
+        return min(self._max_tokens, unread + drafts)
+
+    def _send(self, timed: bool = False, pass_s: float = 0.0) -> None:
         if timed:
             self._bottleneck = self.plan.drafting_is_bottleneck(self.measured)
         for drafter in self.drafters.values():
             if timed:
                 drafter.start_timing(self.plan.num_drafts, self.clock())
-            for message in drafter.messages(self._bottleneck):
+            for message in drafter.messages(self._bottleneck, pass_s):
                 self.link.send(drafter.peer, message)
 
     def _take(self, drafter: RemoteDrafter, reply: Reply, at_s: float) -> None:

@@ -2,12 +2,13 @@
 
 import math
 
-from minispec.api.drafts import MAX_TREE_NODES, Draft
+from minispec.api.drafts import MAX_TREE_NODES, Draft, common_prefix
 from minispec.engine.request import Request
 from minispec.net.messages import (
     MAX_AHEAD,
     MAX_GRAMMAR_CHARACTERS,
     TRUNK,
+    Branch,
     Reply,
     Settings,
     Update,
@@ -106,12 +107,15 @@ class TargetSession:
 
     def advance(self) -> None:
         """Tokens were committed. Keep the drafts that follow them, if they were guessed right."""
-        if self._branched and (way := self._branch_taken(self._branched)):
-            fits = self._align(self._branched.start, way)
+        reply, taken = self._branched, None
+        if reply and (taken := self._branch_taken(reply)):
+            fits = self._align(reply.start, self._trunk[: taken.at] + taken.guesses)
         else:
             fits = self._align(self._base, self.drafts)
         if self.tree is not None:
             self.tree.advance(self.request.tokens)
+            if reply and reply.fan and taken:
+                self.tree.add(self.request.tokens[reply.start :], self._trunk, [taken])
             self._match = NO_MATCH
             fits = fits or bool(self.tree)
         self.rollback = not (fits and self.heard)
@@ -123,21 +127,24 @@ class TargetSession:
             if reply.round != self._newest[0] or reply.omitted > len(self._trunk):
                 return False  # the reply that it builds on is lost
             trunk = self._trunk[: reply.omitted] + trunk
-        size = len(trunk)
+        size = len(reply.fan.tokens) if reply.fan else 0
         for branch in reply.branches:
             size += len(branch.guesses)
         order = (reply.round, reply.tree == "grown", len(trunk), size)
         if order <= self._newest or reply.round > self.round or reply.start > self._told:
             return False
-        self._newest, self._trunk, self._branched = order, trunk, reply if reply.branches else None
+        self._newest, self._trunk = order, trunk
+        self._branched = reply if reply.branches or reply.fan else None
         self.heard = self.live = True
         self.has_read = reply.status != "reading"
 
         at_hand = self.drafts
-        fits = self._align(reply.start, self._branch_taken(reply) or trunk)
+        taken = self._branch_taken(reply) if self._branched else None
+        fits = self._align(reply.start, trunk[: taken.at] + taken.guesses if taken else trunk)
         self._growing = reply.tree == "growing"
         if self.tree is not None:
-            self.tree.add(self.request.tokens[reply.start :], trunk, reply.branches)
+            branches = [*reply.branches, taken] if reply.fan and taken else reply.branches
+            self.tree.add(self.request.tokens[reply.start :], trunk, branches)
             fits = fits or bool(self.tree)
         # Until the drafter is told of a commit, its newest guesses decide whether it erred. After
         # that, guesses that fit are only the repair.
@@ -147,14 +154,18 @@ class TargetSession:
             self._keep(at_hand)
         return fits
 
-    def _branch_taken(self, reply: Reply) -> list[Draft] | None:
-        """The guesses along the branch that the committed tokens turn into, if there is one."""
+    def _branch_taken(self, reply: Reply) -> Branch | None:
+        """The one that the committed tokens turn into from the trunk, if there is one."""
+        if not (committed := self.request.tokens[reply.start :]):
+            return None
+        at = common_prefix(committed, [guess.token for guess in self._trunk])
+        if at == len(committed):
+            return None
+        if reply.fan and (at, committed[at]) in reply.fan.turns:
+            return reply.fan.branch(reply.fan.turns.index((at, committed[at])))
         for branch in reply.branches:
-            if branch.base != TRUNK:
-                continue
-            way = [guess.token for guess in (*self._trunk[: branch.at], branch.guesses[0])]
-            if self.request.tokens[reply.start : reply.start + len(way)] == way:
-                return self._trunk[: branch.at] + branch.guesses
+            if (branch.base, branch.at, branch.guesses[0].token) == (TRUNK, at, committed[at]):
+                return branch
         return None
 
     def _align(self, start: int, guesses: list[Draft]) -> bool:

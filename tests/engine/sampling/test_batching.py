@@ -12,7 +12,7 @@ from minispec import Draft, Proposer, SamplingParams
 from minispec.config import DrafterConfig, EngineConfig
 from minispec.engine.core import Engine
 from minispec.engine.device import hardware, transfer
-from minispec.net.messages import Update, Updates
+from minispec.net.messages import Hello, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.target.session import describe
 
@@ -120,7 +120,7 @@ def test_a_step_of_the_drafter(make):
             Update(index, 1, 0, request.tokens, 3, describe(request))
             for index, request in enumerate(engine.scheduler.waiting)
         ]
-        drafter.apply("", Updates(updates), engine.vocab_size - 1)
+        drafter.apply("", Updates(updates), Hello("", engine.vocab_size - 1, 1024, fans=True))
         counts = [count(drafter.step) for _ in range(3)]
         assert drafter.counts["guesses"] == 3 * batch
         return counts

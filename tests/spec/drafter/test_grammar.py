@@ -13,7 +13,7 @@ from minispec import SamplingParams
 from minispec.config import DrafterConfig
 from minispec.engine.text.grammar_trial import TrialProcess
 from minispec.engine.work import Work
-from minispec.net.messages import Settings, Update, Updates
+from minispec.net.messages import Hello, Settings, Update, Updates
 from minispec.spec.drafter.drafter import Drafter
 from minispec.spec.target import session as session
 from tests.support.engines import generate, greedy, make_engine, random_prompts, token_ids
@@ -121,7 +121,11 @@ def test_the_distribution_test_catches_a_mask_of_another_path(
 
 def open_session(drafter, number, tokens, ahead=8, **settings):
     settings = Settings(len(PROMPT), **settings)
-    drafter.apply("target", Updates([Update(number, 1, 0, tokens, ahead, settings)]), VOCAB)
+    drafter.apply(
+        "target",
+        Updates([Update(number, 1, 0, tokens, ahead, settings)]),
+        Hello("", VOCAB, 1024, fans=True),
+    )
 
 
 def test_forced_tokens_are_certain_and_cost_no_step(drafter, at_once):
@@ -137,7 +141,7 @@ def test_forced_tokens_are_certain_and_cost_no_step(drafter, at_once):
 
     for round, (keep, text, rest) in enumerate([(3, "ABC1D", "EFG"), (4, "B", "C")], 2):
         update = Update(0, round, keep, encode(text, False), len(rest))
-        drafter.apply("target", Updates([update]), VOCAB)
+        drafter.apply("target", Updates([update]), Hello("", VOCAB, 1024, fans=True))
         [reply] = drafter.replies()["target"]
         assert [guess.token for guess in reply.guesses] == encode(rest, False)
 
@@ -150,7 +154,7 @@ def test_a_drafter_guesses_freely_when_it_cannot_use_a_grammar(drafter):
         open_session(drafter, number, PROMPT, ahead=0, grammar=source)
     drafter.compilations.executor.shutdown()
     updates = [Update(number, 2, len(PROMPT), [9], 2) for number in range(4)]  # 9 is forbidden
-    drafter.apply("target", Updates(updates), VOCAB)
+    drafter.apply("target", Updates(updates), Hello("", VOCAB, 1024, fans=True))
     while drafter.step():
         pass
     assert [len(reply.guesses) for reply in drafter.replies()["target"]] == [2] * 4

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minispec.config import DrafterConfig
-from minispec.net.messages import Settings, Update, Updates
+from minispec.net.messages import Hello, Settings, Update, Updates
 from minispec.spec.drafter.compress import choose_window
 from minispec.spec.drafter.drafter import Drafter
 from tests.support.engines import make_engine, random_prompts
@@ -22,23 +22,24 @@ class Client:
     def __init__(self, drafter, target="t", session=0):
         self.drafter, self.target, self.session, self.round = drafter, target, session, 0
 
-    def tell(self, keep, append, ahead=3, verifying=None):
+    def tell(self, keep, append, ahead=3, verifying=None, **settings):
         self.round += 1
-        opening = Settings(len(append)) if self.round == 1 else None
+        opening = Settings(len(append), **settings) if self.round == 1 else None
         update = Update(self.session, self.round, keep, append, ahead, opening, verifying)
-        self.drafter.apply(self.target, Updates([update]), VOCAB)
+        self.drafter.apply(self.target, Updates([update]), Hello("", VOCAB, 1024, fans=True))
 
     def hear(self):
         self.steps = 0
-        while self.drafter.step():
+        while self.drafter.step(ahead=True):
             self.steps += 1
         [reply] = self.drafter.replies()[self.target]
         self.status = reply.status
+        branches = list(map(reply.fan.branch, range(len(reply.fan.turns)))) if reply.fan else []
         self.ways = [
             [guess.token for guess in reply.guesses[: branch.at] + branch.guesses]
-            for branch in reply.branches
+            for branch in branches
         ]
-        self.turns = [branch.at for branch in reply.branches]
+        self.turns = [branch.at for branch in branches]
         return [guess.token for guess in reply.guesses]
 
     @property
@@ -88,38 +89,66 @@ def test_reconciliation(engine, drafter, script, limit):
         assert engine.pool.num_blocks - engine.pool.num_free == -(
             -client.request.table.computed // 4
         )
-    client.drafter.apply("t", Updates(release=[0]), VOCAB)
+    client.drafter.apply("t", Updates(release=[0]), Hello("", VOCAB, 1024, fans=True))
     assert engine.pool.usage == 0 and not client.drafter.sessions
 
 
-def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(drafter):
+@pytest.mark.parametrize("in_flight", [False, True])
+@pytest.mark.parametrize("penalty", [1.0, 1.5])
+def test_branches_hold_what_a_fresh_model_would_guess_and_are_kept_when_taken(
+    drafter, monkeypatch, in_flight, penalty
+):
+    """The target verifies any number of the guesses: with all, the bonus token's is yet to come."""
     engine, rng = make_engine(drafter), random.Random(0)
-    client, committed = Client(Drafter(engine, DrafterConfig())), list(PROMPT)
-    client.tell(0, committed, 6, verifying=2)
-    trunk = client.hear()
+    monkeypatch.setattr(type(engine.runner), "asynchronous", in_flight)
+    client, committed = Client(Drafter(engine, DrafterConfig(max_branches=8))), list(PROMPT)
+
+    def fresh(tokens, count):
+        return reference_greedy(drafter, tokens, count, repetition_penalty=penalty)
+
+    client.tell(0, committed, 4, verifying=0, repetition_penalty=penalty)
+    trunk, verifying = client.hear(), 0
     for _ in range(8):
-        assert trunk == reference_greedy(drafter, committed, len(trunk))
-        assert len(client.ways) > 3 and max(client.turns) <= 2
+        assert trunk == fresh(committed, len(trunk)) and len(trunk) >= verifying + 4
+        assert len(client.ways) >= 3 and max(client.turns) <= verifying and client.steps == 4
         for way, at in zip(client.ways, client.turns, strict=True):
-            assert way[at] != trunk[at]
-            rest = way[at + 1 :]
-            assert rest == reference_greedy(drafter, committed + way[: at + 1], len(rest))
-        way, at = rng.choice([(trunk, 2), *zip(client.ways, client.turns, strict=True)])
-        client.tell(len(committed), way[: at + 1], 6, verifying=2)
+            assert way[at] != trunk[at] and len(way) >= at + 4
+            assert way[at + 1 :] == fresh(committed + way[: at + 1], len(way) - at - 1)
+        way, at = rng.choice([(trunk, verifying), *zip(client.ways, client.turns, strict=True)])
+        verifying = rng.choice([1, len(way) - at - 1])
+        client.tell(len(committed), way[: at + 1], verifying + 4, verifying)
         committed += way[: at + 1]
         assert client.request.tokens == committed + way[at + 1 :]
         trunk = client.hear()
-    client.drafter.apply("t", Updates(release=[0]), VOCAB)
+    client.drafter.apply("t", Updates(release=[0]), Hello("", VOCAB, 1024))
     assert engine.pool.usage == 0
 
 
-def test_a_tree_that_loses_its_kv_stops_growing(client):
-    client.tell(0, PROMPT, 8, verifying=1)
-    while client.drafter.step(branches=False):
-        pass
-    assert client.drafter.step() and client.drafter.busy
+def test_a_fan_that_loses_its_kv_ends_and_its_trunk_goes_on(client, drafter):
+    client.tell(0, PROMPT, 8, verifying=0)
+    assert client.drafter.step() and client.drafter.step()
     client.drafter.scheduler.remove(client.request)
-    assert not client.drafter.step() and not client.drafter.busy
+    assert client.hear() == reference_greedy(drafter, PROMPT, 8) and not client.drafter.busy
+    assert set(map(len, client.ways)) == {2}
+
+
+@pytest.mark.parametrize(("pass_s", "steps"), [(0, 8), (5.5, 5), (0.1, 3)])
+def test_a_fan_has_only_the_steps_that_fit_into_the_targets_pass(drafter, pass_s, steps):
+    engine, passes = make_engine(drafter), []
+    client, forward = Client(Drafter(engine, DrafterConfig())), engine.runner.forward
+    engine.runner.forward = lambda batch: passes.append(batch) or forward(batch)
+    engine.clock = lambda: len(passes)  # each takes a second
+    client.tell(0, PROMPT, 8, verifying=0)
+    client.hear()
+    update = Update(0, 2, len(PROMPT), [7], 8, verifying=0)
+    client.drafter.apply("t", Updates([update], pass_s=pass_s), Hello("", VOCAB, 1024, fans=True))
+    assert len(client.hear()) == steps
+
+
+def test_a_target_that_takes_no_fans_gets_none(client):
+    update = Update(0, 1, 0, PROMPT, 4, Settings(len(PROMPT)), verifying=0)
+    client.drafter.apply("t", Updates([update]), Hello("", VOCAB, 1024))
+    assert len(client.hear()) == 4 and not client.ways
 
 
 def test_right_guesses_are_kept_and_wrong_ones_lose_their_kv(client):
@@ -143,7 +172,9 @@ def test_only_the_latest_waiting_update_is_drafted_for(client, drafter):
 def test_a_stale_update_is_dropped_and_a_gap_asks_for_a_resync(client):
     client.tell(0, PROMPT)
     client.tell(10, [7])
-    client.drafter.apply("t", Updates([Update(0, 2, 10, [9], 3)]), VOCAB)
+    client.drafter.apply(
+        "t", Updates([Update(0, 2, 10, [9], 3)]), Hello("", VOCAB, 1024, fans=True)
+    )
     assert client.request.tokens[-1] == 7 and client.drafter.counts["stale"] == 1
     client.tell(12, [8])
     assert (client.hear(), client.status, client.drafter.sessions) == ([], "resync", {})

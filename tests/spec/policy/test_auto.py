@@ -172,7 +172,7 @@ def test_branches_give_way_to_the_drafters_own_users(models):
         sizes = [0]
 
         def measured(work, *rest, compute=node.engine.compute, sizes=sizes):
-            sizes.append(sum(item.num_picks for item in work if item.tree))
+            sizes.append(sum(item.num_picks - 1 for item in work if item.tree))  # less the trunk
             return compute(work, *rest)
 
         node.engine.compute = measured

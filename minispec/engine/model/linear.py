@@ -26,6 +26,8 @@ from minispec.engine.model.schemes import Scheme, choose_scheme
 
 log = logging.getLogger(__name__)
 
+LARGE_LAYER = 2**22  # weights; reading them takes far longer than a few small operations
+
 Linear = Callable[[torch.Tensor], torch.Tensor]  # [tokens, in] -> [tokens, out]
 # Adds an update, if there is one, to the residual stream in place, and returns the stream's norm.
 AddAndNorm = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -127,6 +129,10 @@ class Kernels:
     def _float_linear(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, outliers: bool = False
     ) -> Linear:
+        # Only the layers that widen read the residual stream, which is in int8's basis already.
+        spiky = outliers or len(weight) <= weight.shape[1]
+        if self.packing == "int8" and spiky and weight.numel() >= LARGE_LAYER:
+            return _pack_int8_in_basis(weight, bias)
         if self.packing == "int8" and not outliers:
             return _pack_int8(weight.float(), bias)
         if self.packing and not _overflows_float16(weight):  # packing would clip it
@@ -203,7 +209,23 @@ def _pack_int8(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(quantized, bias)
     run = _unwrapped(torch.ops.quantized.linear_dynamic.default)
-    return lambda x: run(x, packed, True)  # 7-bit activations: AVX2's 16-bit sums would saturate
+    # Without VNNI, products are summed in 16 bits, which leaves activations only 7.
+    seven_bits = not torch.cpu._is_vnni_supported()
+    return lambda x: run(x, packed, seven_bits)
+
+
+def _pack_int8_in_basis(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    """Each call spreads its inputs' large channels over all, and makes its rows equally large."""
+    basis = Basis(weight.shape[1])
+    layer = _pack_int8(basis.enter(weight), None)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        x = basis.enter(x)
+        sizes = x.abs().amax(-1, keepdim=True).clamp_min_(1e-20)
+        out = layer(x.div_(sizes)).mul_(sizes)
+        return out if bias is None else out.add_(bias)
+
+    return run
 
 
 def _unwrapped(operator: Any) -> Callable[..., torch.Tensor]:

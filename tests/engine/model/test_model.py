@@ -135,6 +135,20 @@ def test_the_basis_of_int8_changes_nothing_but_the_rounding(tmp_path, monkeypatc
     torch.testing.assert_close(engine.runner.seen.hidden, states, atol=1e-4, rtol=0)
 
 
+@pytest.mark.skipif(not linear.has_packed_kernels(), reason="needs FBGEMM")
+def test_a_large_int8_layer_is_accurate_beside_large_channels_and_rows():
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(1024 + 4, 4096, generator=generator).split([1024, 4])
+    x[:3, 7], x[3] = 50, 0
+    x[0] *= 1000
+    bias = weight[:, 0].clone()
+    layer = linear.choose_kernels(x.device, "auto", "int8").linear(weight, bias, outliers=True)
+    expected = F.linear(x, weight, bias)
+    errors = (layer(x) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert 1e-3 < errors.max() < 0.03  # rounded, but no more than Gaussian numbers would be
+    assert layer(x[:0]).shape == (0, 1024)
+
+
 def test_builds_without_packed_kernels_fall_back(target, monkeypatch, caplog):
     monkeypatch.setattr(linear, "has_packed_kernels", lambda: False)
     logits = all_logits(make_engine(target, dtype="auto"), TOKENS)

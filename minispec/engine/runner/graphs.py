@@ -164,19 +164,20 @@ class Graphs:
 class CudaRecorder:
     """Its graphs use one stream and one pool: PyTorch reuses memory only within a stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         torch.cuda.empty_cache()  # of earlier graphs' pools
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream(device)  # another GPU's would record nothing, and go on
 
     def __call__(self, forward: Pass) -> Pass:
-        self._stream.wait_stream(torch.cuda.current_stream())
+        usual = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
             forward()  # libraries set themselves up in their first call, which a recording forbids
             self._free_cublas_workspace()
             torch.cuda.empty_cache()  # the allocator cannot free its cache during a recording
             graph = _capture(forward, self._pool)
-        torch.cuda.current_stream().wait_stream(self._stream)
+        usual.wait_stream(self._stream)
         return graph.replay
 
     def _free_cublas_workspace(self) -> None:

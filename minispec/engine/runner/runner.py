@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -257,7 +258,7 @@ class Runner:
         if self.device.type != "cuda":
             return
         if backends.can_graph(config, self.model, backend):
-            self.recorder = CudaRecorder
+            self.recorder = functools.partial(CudaRecorder, self.device)
             self.record_graphs()
             log.info("recorded graphs for steps of up to %d tokens", self.limits.graph_tokens)
         batch = Batch()

@@ -84,6 +84,9 @@ def test_padding_is_at_most_a_quarter_from_16_tokens_up(largest):
         assert min(size for size in sizes if size >= count) <= 1.25 * count
 
 
+GPU = torch.device("cuda", 1)
+
+
 @pytest.fixture
 def stream(monkeypatch):
     """The only stream of a mocked `torch.cuda`, whose cuBLAS workspace lives as in PyTorch 2.13."""
@@ -116,10 +119,16 @@ def test_graphs_keep_their_cublas_workspace_in_their_own_pool(stream):
         if stream.graph:
             stream.graph.workspace = stream.workspace
 
-    first, second = CudaRecorder(), CudaRecorder()
+    first, second = CudaRecorder(GPU), CudaRecorder(GPU)
     replays = [record(multiply) for record in (first, second, first)]
     assert [replay() for replay in replays] == [replay.__self__.pool for replay in replays]
     assert replays[0]() is replays[2]() is not replays[1]()
+
+
+def test_a_recording_is_on_its_engines_gpu_whichever_is_current(stream):
+    CudaRecorder(GPU)(lambda: None)
+    torch.cuda.Stream.assert_called_once_with(GPU)
+    torch.cuda.current_stream.assert_called_once_with(stream.device)
 
 
 def test_a_recording_that_fails_is_ended_and_the_collector_runs_again(stream):
@@ -129,5 +138,5 @@ def test_a_recording_that_fails_is_ended_and_the_collector_runs_again(stream):
             raise torch.OutOfMemoryError
 
     with pytest.raises(torch.OutOfMemoryError):
-        CudaRecorder()(forward)
+        CudaRecorder(GPU)(forward)
     assert stream.graph is None and gc.isenabled()

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from minispec.api.drafts import MAX_BRANCHES
 from minispec.api.errors import CheckpointError, ConfigError
 from minispec.config import EngineConfig
 from minispec.engine.model.architecture import Architecture
@@ -24,8 +25,8 @@ class Limits(NamedTuple):
 
     @property
     def graph_tokens(self) -> int:
-        """Graphs cover any step that only decodes and verifies."""
-        return min(self.batched_tokens, self.picks)
+        """Graphs cover any step that only decodes and verifies, or catches a drafter up."""
+        return min(self.batched_tokens, _verified_tokens(self.seqs))
 
     def step_blocks(self, block_size: int) -> int:
         """What a step's sequences can hold between them."""
@@ -53,4 +54,9 @@ def batched_tokens(config: EngineConfig, device: torch.device) -> int:
 
 
 def max_picks(config: EngineConfig) -> int:
-    return max(MIN_PICKS, 4 * config.max_num_seqs)
+    seqs = config.max_num_seqs
+    return seqs + MAX_BRANCHES if config.drafts_only else _verified_tokens(seqs)
+
+
+def _verified_tokens(seqs: int) -> int:
+    return max(MIN_PICKS, 4 * seqs)

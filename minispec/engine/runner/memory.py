@@ -25,12 +25,14 @@ from minispec.engine.model.linear import kernels_for
 from minispec.engine.model.schemes import choose_scheme
 from minispec.engine.model.weights import SafetensorsWeights
 from minispec.engine.proposer import Proposer
-from minispec.engine.runner.graphs import CudaRecorder, Graphs, graph_sizes
+from minispec.engine.runner.graphs import LOGIT_ROWS, CudaRecorder, Graphs, graph_sizes
 from minispec.engine.runner.limits import MIN_PICKS, Limits
 from minispec.engine.scheduler import SCORING_TOKENS
 
 CPU_POOL_SHARE = 0.3  # of the memory left after loading, so that two servers fit on one machine
 SAMPLING_COPIES, DRAFTING_COPIES = 4, 2  # of the float32 logits, at the peak
+# Likewise in graphs' own pools, beside a buffer each: for the output layer, and for the draws.
+OUTPUT_COPIES, SAMPLING_TAIL_COPIES, DRAFTING_TAIL_COPIES = 2, 2.25, 0.25
 WORKSPACE_BYTES = 2**27  # cuBLAS's for two streams, attention's partial results, graphs' inputs
 GRAPH_BYTES_PER_LAYER = 2**16  # the driver's, for each graph
 CONTEXT_BYTES = 2**30  # the driver's, for a process with the kernels that it loads
@@ -120,6 +122,8 @@ def divide_gpu(
     ours = ours._replace(needs=Needs(*map(sum, zip(ours.needs, beside, strict=True))))
     copies = Needs(*(len(own_process) * size for size in theirs.needs))
     reserve = copies.reserve + CONTEXT_BYTES * sum(own_process)
+    if not all(own_process):  # in one process, the two take turns with the same memory
+        reserve -= min(ours.step, theirs.step)
     theirs = theirs._replace(needs=copies._replace(reserve=reserve))
     needs = [ours.needs, theirs.needs]
     forget_closed_engines(device)
@@ -151,6 +155,7 @@ def estimate_needs(config: EngineConfig, device: torch.device) -> Needs:
 
 class _Estimate(NamedTuple):
     needs: Needs
+    step: int  # the part of its reserve that is free between steps
     limits: Limits
     block_size: int
 
@@ -169,13 +174,15 @@ class _Estimate(NamedTuple):
                 weights = max(weights, SafetensorsWeights(files).file_bytes // ranks)
             passing += _largest_matrix(arch, ranks) * itemsize  # a long prefill unpacks it
         step = max(passing, _sampling_bytes(config, arch, limits))
-        graphs = 2 * activations * limits.graph_tokens + _driver_bytes(arch, limits)
+        logits = _graph_logit_bytes(arch, limits)
+        graphs = max(2 * activations * limits.graph_tokens, OUTPUT_COPIES * logits) + logits
+        graphs += _tail_bytes(config, arch) + _driver_bytes(arch, limits)
         needs = Needs(
             weights,
             step + WORKSPACE_BYTES + (0 if config.enforce_eager else graphs),
             CacheShape.of(arch, ranks).elements_per_token * kernels.kv_dtype.itemsize,
         )
-        return cls(needs, limits, backends.choose_backend(config, kernels).block_size)
+        return cls(needs, step, limits, backends.choose_backend(config, kernels).block_size)
 
 
 def _parameters(arch: Architecture, ranks: int) -> tuple[int, int]:
@@ -204,10 +211,19 @@ def _activations_per_token(arch: Architecture, ranks: int) -> int:
 
 def _sampling_bytes(config: EngineConfig, arch: Architecture, limits: Limits) -> int:
     if config.drafts_only:
-        copies, rows = DRAFTING_COPIES, limits.seqs
+        copies, rows = DRAFTING_COPIES, limits.picks
     else:
         copies, rows = SAMPLING_COPIES, limits.picks + SCORING_TOKENS
     return copies * min(rows, limits.batched_tokens) * arch.vocab_size * 4
+
+
+def _graph_logit_bytes(arch: Architecture, limits: Limits) -> int:
+    return min(LOGIT_ROWS, limits.graph_tokens) * arch.vocab_size * 4
+
+
+def _tail_bytes(config: EngineConfig, arch: Architecture) -> int:
+    copies = DRAFTING_TAIL_COPIES if config.drafts_only else SAMPLING_TAIL_COPIES
+    return int((1 + copies) * LOGIT_ROWS * arch.vocab_size * 4)
 
 
 def _driver_bytes(arch: Architecture, limits: Limits) -> int:
@@ -218,15 +234,17 @@ def _driver_bytes(arch: Architecture, limits: Limits) -> int:
 def _measure_reserve(
     config: EngineConfig, model: Decoder, backend: backends.BackendChoice, limits: Limits
 ) -> int:
-    """Runs the largest pass and records the largest graph, over a pool of one block."""
+    """Runs the largest pass and records the largest graphs, over a pool of one block."""
     device, size = model.kernels.device, backend.block_size
     loaded = held_bytes(device)
     attention = backend.make(model.cache_shape, 1, size, model.kernels)
-    graphs, driver = None, 0
+    graphs, later = None, 0
     if backends.can_graph(config, model, backend):
-        graphs = Graphs(model, attention, limits, CudaRecorder(), [limits.graph_tokens])
-        driver = _driver_bytes(model.arch, limits)
-    lasting = held_bytes(device) - loaded + driver
+        largest = limits.graph_tokens
+        sizes = sorted({min(LOGIT_ROWS, largest), largest})  # with the output layer, and without
+        graphs = Graphs(model, attention, limits, CudaRecorder(device), sizes)
+        later = _driver_bytes(model.arch, limits) + _tail_bytes(config, model.arch)
+    lasting = held_bytes(device) - loaded + later
 
     batch = Batch()
     for first in range(0, limits.batched_tokens, limits.model_len):

@@ -19,8 +19,9 @@ from minispec.config import DrafterConfig, EngineConfig, ServerConfig, Speculati
 from minispec.engine.batch import Batch
 from minispec.engine.device import hardware
 from minispec.engine.model.files import ModelFiles
-from minispec.engine.runner import memory, roofline
+from minispec.engine.runner import graphs, memory, roofline, tails
 from minispec.engine.runner.runner import Runner
+from minispec.engine.sampling import picks, rows
 from minispec.server.routes.app import create_app
 from minispec.server.worker import Worker
 from tests.support.quantized import save_quantized
@@ -83,9 +84,9 @@ def pools(pair, speculative=None, **options):
     return 16 * target.num_kv_blocks, 16 * speculative.engine_config(target).num_kv_blocks
 
 
-def largest_steps(runner, copies, rows):
+def largest_steps(runner, copies, num_logits):
     batch = Batch()
-    batch.add([0] * runner.max_batched_tokens, 0, range(512), rows)
+    batch.add([0] * runner.max_batched_tokens, 0, range(512), num_logits)
     logits = runner.forward(batch)
     return [logits.clone() for _ in range(copies - 1)]
 
@@ -112,10 +113,29 @@ def test_a_pair_starts_with_default_flags_and_stays_within_its_share(
     ):
         ours, theirs = llm.engine.runner, llm.engine.proposer.drafter.engine.runner
         largest_steps(ours, 4, ours.max_picks + 256)
-        largest_steps(theirs, 2, 256)
+        largest_steps(theirs, 2, theirs.max_picks)
     print(f"{pair[0]} on {gigabytes} GB, {options}: {ours.num_blocks * 16} tokens")
     assert ours.num_blocks == theirs.num_blocks >= least_tokens / 16
     assert 0.87 * card.total < card.peak <= 0.9 * card.total
+
+
+@torch.inference_mode()
+def test_the_reserve_covers_what_the_graphs_of_logits_and_draws_keep(monkeypatch):
+    """A graph's pool keeps its peak. A small model's logits outweigh its activations."""
+    config = EngineConfig(str(CONFIGS / QWEN[1]), load_format="dummy", num_kv_blocks=1)
+    monkeypatch.setattr(tails, "SIZES", [graphs.LOGIT_ROWS])
+    with Card(monkeypatch, 80) as card:
+        runner = Runner(config, ModelFiles(config.model))
+        before = card.peak = card.used
+        graphs.Graphs(runner.model, runner.attention, runner.limits, lambda run: run(), [128, 1024])
+        kept, card.peak = card.peak - before, card.used
+        draws = tails.Tails(runner.arch.vocab_size, META, lambda: lambda run: run())
+        for tail in picks.USUAL:
+            draws.record(tail, rows.EXAMPLE)
+        kept += card.peak - before
+    eager = dataclasses.replace(config, enforce_eager=True)
+    reserves = [memory.estimate_needs(each, META).reserve for each in (config, eager)]
+    assert kept < reserves[0] - reserves[1] < 1.5 * kept
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "awq"])
@@ -143,11 +163,11 @@ def test_modules_that_a_checkpoint_leaves_float_are_counted(tmp_path):
     assert memory.estimate_needs(EngineConfig(folder), META).weights == stored
 
 
-def test_a_child_leaves_room_for_its_own_context(monkeypatch):
+def test_a_child_leaves_room_for_its_own_context_and_step(monkeypatch):
     Card(monkeypatch, 80)
     (local, _), (ours, theirs) = pools(QWEN), pools(QWEN, {"method": "remote"})
     per_token = 2 * 2 * (64 + 28) * 8 * 128
-    assert ours == theirs and CONTEXT < (local - ours) * per_token < 2 * CONTEXT
+    assert ours == theirs and CONTEXT < (local - ours) * per_token < 3 * CONTEXT
 
 
 def test_a_benchmark_leaves_room_for_a_local_and_a_remote_drafter(monkeypatch):
@@ -186,7 +206,7 @@ def test_an_engine_alone_measures_what_the_estimate_covers(monkeypatch, others):
     assert share - 10**8 < card.peak <= share
     needs = memory.estimate_needs(config, META)
     estimated = (share - needs.weights - needs.reserve) / needs.per_token
-    assert 0.85 < estimated / (runner.num_blocks * 16) < 1
+    assert 0.8 < estimated / (runner.num_blocks * 16) < 1  # the mocked card has no graphs
 
 
 @pytest.mark.parametrize(

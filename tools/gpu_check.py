@@ -20,9 +20,9 @@ ROOT = Path(__file__).resolve().parents[1]
 # A stage's jobs on a GPU. On a CPU one process does them all, as starting one takes longest.
 JOBS = {
     "kernel": ["bfloat16", "float16", "float32"],
-    "parity": ["llama", "qwen2", "qwen3", "qwen3_moe", "heads"],
-    "bandwidth": ["attention"],
-    "speed": ["small", "large", "heads", "transformers"],
+    "parity": ["llama", "qwen2", "qwen3", "qwen3_moe", "quantized", "heads"],
+    "bandwidth": ["attention", "products"],
+    "speed": ["small", "large", "fp8", "heads", "transformers"],
 }
 TIMED = ("bandwidth", "speed")  # their jobs need the GPU to themselves
 

@@ -1,4 +1,4 @@
-"""At the published models' shapes: attention against float64, and other kernels against PyTorch."""
+"""At the published shapes: attention and products against float64, and the rest against PyTorch."""
 
 import importlib.util
 import itertools
@@ -12,14 +12,23 @@ from minispec.engine.attention.backends import choose_backend
 from minispec.engine.model import fused, mlp
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
+from minispec.engine.model.schemes import CODE_BYTES
 from minispec.engine.sampling.largest import by_chunks
 from tests.support.attention import KINDS, make_batch, random_batch, random_span, worst_error
+from tests.support.quantized import product_error
 from tools.gpu_stages.stage import Stage, run_jobs
 
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-5}  # for the worst head of any token
 # Heads, KV heads and their size. The last is a rank of Qwen3-235B-A22B's eight.
 SHAPES = [(64, 8, 128), (16, 8, 128), (40, 8, 128), (12, 2, 128), (8, 1, 128)]
 ODD_SHAPES = [(9, 3, 64), (4, 4, 80)]
+# Each input's group, the outputs, and each expert's tokens.
+PRODUCTS = [
+    *((torch.arange(5120) // 128, 10_240, [tokens]) for tokens in (1, 20, 64, 300, 1500)),
+    (torch.arange(25_600) // 128, 5120, [4]),
+    (torch.arange(64, 256) // 128, 4096, [0, 40, 1, 7] * 32),  # a rank of the 235B's experts
+    (torch.randperm(1000, generator=torch.Generator().manual_seed(0)) // 128, 1000, [3]),
+]
 
 
 def batches(stage: Stage, block_size: int) -> list:
@@ -82,11 +91,28 @@ def compare_with_twins(stage: Stage, dtype: str) -> None:
             stage.report(f"{name}, {dtype}", f"as PyTorch's in {len(shapes)} shapes", "ok")
 
 
+def compare_products(stage: Stage, dtype: str) -> None:
+    cases = PRODUCTS if stage.on_gpu else [(torch.arange(64) // 32, 8, [2])]
+    for kind in CODE_BYTES:
+        with stage.attempt(name := f"{kind} product, {dtype}"):
+            errors = [
+                product_error(kind, *case, getattr(torch, dtype), stage.device) for case in cases
+            ]
+            require_small(stage, name, errors, dtype, "shapes")
+
+
+def require_small(stage: Stage, name: str, errors: list[float], dtype: str, cases: str) -> None:
+    worst = float(torch.tensor(errors).max())  # unlike `max`, this keeps a NaN
+    result = f"worst relative error {worst:.1e} in {len(errors)} {cases}"
+    stage.require(name, worst < TOLERANCES[dtype], result)
+
+
 def check(stage: Stage, dtype: str) -> None:
     if dtype == "bfloat16" and not stage.on_gpu:
         stage.report(dtype, "Triton's interpreter cannot multiply it", "skipped")
         return
     compare_with_twins(stage, dtype)
+    compare_products(stage, dtype)
     kernels = Kernels(stage.device, getattr(torch, dtype))
     shapes = {"bfloat16": SHAPES, "float16": ODD_SHAPES}.get(dtype, SHAPES[2:3])
     names = ["triton", "sdpa"]
@@ -100,9 +126,7 @@ def check(stage: Stage, dtype: str) -> None:
                 for shape in (shapes if stage.on_gpu else [(6, 2, 16)])
                 for batch in batches(stage, block_size)
             ]
-            worst = float(torch.tensor(errors).max())  # unlike `max`, this keeps a NaN
-            result = f"worst relative error {worst:.1e} in {len(errors)} batches"
-            stage.require(f"{name}, {dtype}", worst < TOLERANCES[dtype], result)
+            require_small(stage, f"{name}, {dtype}", errors, dtype, "batches")
 
 
 if __name__ == "__main__":

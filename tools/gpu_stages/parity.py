@@ -8,9 +8,11 @@ import torch
 
 from minispec import LLM, Draft, Proposer
 from minispec.engine import flight
+from minispec.engine.model.linear import Kernels
 from minispec.engine.runner.runner import Runner
-from tests.support.engines import greedy, random_prompts, token_ids
+from tests.support.engines import all_logits, greedy, random_prompts, token_ids
 from tests.support.models import MOE, VOCAB, reference_greedy, reference_logits, save_model
+from tests.support.quantized import DENSE, EXPERTS, save_quantized
 from tools.gpu_stages import heads
 from tools.gpu_stages.stage import Stage, run_jobs
 
@@ -22,6 +24,7 @@ ARCHITECTURES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "qwen3_moe": MOE,
 }
+QUANTIZED = {"awq": EXPERTS, "fp8-block": DENSE, "ct-w8a8": DENSE, "gptq-8-shuffled": DENSE}
 TOP_K = 5
 
 
@@ -45,14 +48,12 @@ class Trees(Proposer):
 
 
 class Parity:
-    def __init__(self, stage: Stage, name: str, folder: Path) -> None:
-        self.stage, self.name = stage, name
-        options = {"tokenizer": False, **SIZES, **ARCHITECTURES[name]}
-        self.model = save_model(folder / "target", **options)
-        self.drafter = save_model(folder / "drafter", noise=0.02, **options)
+    def __init__(self, stage: Stage, name: str, model: str, twin: str | None = None) -> None:
+        """`transformers` runs the float `twin` of a quantized model."""
+        self.stage, self.name, self.model = stage, name, model
         self.count = 40 if stage.on_gpu else 4
         self.prompts = random_prompts([5, 40, 300, 17, 700] if stage.on_gpu else [3, 5])
-        self.expected = [reference_greedy(self.model, each, self.count) for each in self.prompts]
+        self.expected = [reference_greedy(twin or model, each, self.count) for each in self.prompts]
         self.sequences = [p + ids for p, ids in zip(self.prompts, self.expected, strict=True)]
 
     def llm(self, speculative=None, **options) -> LLM:
@@ -128,6 +129,17 @@ class Parity:
             result = f"{share:.0%} of tokens are float32's first choice, {graphs}"
             self.stage.require(check, share >= 0.85, result)
 
+    def fp8_cache(self) -> None:
+        """PyTorch's own conversion is the reference. A number near a tie may round either way."""
+        check, logits = f"{self.name}, FP8 cache", []
+        with self.stage.attempt(check):
+            for dtype, backend in (("auto", "sdpa"), ("fp8", "sdpa"), ("fp8", "triton")):
+                with self.llm(kv_cache_dtype=dtype, attention_backend=backend) as llm:
+                    logits.append(all_logits(llm.engine, self.sequences[-1]))
+            rounding, error = ((logits[1] - logits[other]).abs().mean() for other in (0, 2))
+            result = f"logits differ from sdpa's by {error:.1e}, and FP8 moves them {rounding:.1e}"
+            self.stage.require(check, error < rounding / 10, result)
+
     def _ranks(self, prompts: list[list[int]], outputs: list[list[int]]) -> torch.Tensor:
         """For each output token, how many tokens `transformers` prefers to it."""
         ranks = []
@@ -137,17 +149,30 @@ class Parity:
         return torch.cat(ranks)
 
 
+def check_quantized(stage: Stage, folder: Path) -> None:
+    with mock.patch.object(Kernels, "keeps_quantized", True):  # as on a GPU
+        for name, options in list(QUANTIZED.items())[: None if stage.on_gpu else 1]:
+            parity = Parity(stage, name, *save_quantized(folder / name, name, options))
+            parity.greedy_tokens("trees", Trees(parity.sequences))
+        parity.fp8_cache()
+
+
 def check(stage: Stage, name: str) -> None:
     torch.set_num_threads(1)
     if name == "heads":
         heads.compare(stage)
         return
     with tempfile.TemporaryDirectory() as folder:
-        parity = Parity(stage, name, Path(folder))
+        if name == "quantized":
+            check_quantized(stage, Path(folder))
+            return
+        options = {"tokenizer": False, **SIZES, **ARCHITECTURES[name]}
+        parity = Parity(stage, name, save_model(Path(folder, "target"), **options))
         parity.greedy_tokens("trees", Trees(parity.sequences))
         if not stage.on_gpu and name != "qwen3":  # the rest is slow in the interpreter
             return
-        drafter = {"model": parity.drafter, "num_kv_blocks": 256}
+        similar = save_model(Path(folder, "drafter"), noise=0.02, **options)
+        drafter = {"model": similar, "num_kv_blocks": 256}
         remote = {"method": "remote", "policy": "hybrid", "draft_timeout_ms": 60_000}
         parity.greedy_tokens("local drafter", drafter | {"policy": "ordinary"})
         parity.greedy_tokens("remote drafter", drafter | remote)

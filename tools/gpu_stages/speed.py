@@ -35,7 +35,7 @@ from tools.gpu_stages.stage import CONFIGS, Stage, run_jobs
 
 SMALL, LARGE = "Qwen3-0.6B", "Qwen3-32B"
 ACCEPTANCE = 0.8
-FLOOR_GOAL, SPEEDUP_GOAL = 1.3, 2.3  # for the large model and one stream
+FLOOR_GOAL, SPEEDUP_GOAL, FP8_GOAL = 1.3, 2.3, 1.6  # for the large model and one stream
 POLICIES = {"standalone": "ordinary", "auto": "auto"}
 SIMULATED_CARD, SIMULATED_ACCEPTANCE = "h200", 0.84
 REQUEST_IDS = map(str, itertools.count())
@@ -179,6 +179,26 @@ def alone(stage: Stage, config: EngineConfig, loads: list[Load]) -> None:
     profile(stage, f"{SMALL}, a plain step", engine, loads[0])
 
 
+def in_fp8(stage: Stage, config: EngineConfig, loads: list[Load]) -> None:
+    loads = [load._replace(output=min(load.output, 96)) for load in loads]
+
+    def speeds(name: str, **settings: str) -> list[float]:
+        engine = start(stage, f"{LARGE}, {name}", dataclasses.replace(config, **settings))
+        with contextlib.closing(engine):
+            tokens_per_s(engine, loads[0]._replace(output=4))
+            return [tokens_per_s(engine, load) for load in loads]
+
+    for load, usual, fp8 in zip(
+        loads, speeds("16 bits"), speeds("FP8", quantization="fp8"), strict=True
+    ):
+        check = f"{LARGE}, FP8, {load.label}"
+        result = f"{fp8:.1f} tokens/s, {fp8 / usual:.2f}x 16 bits"
+        if load.streams == 1:
+            stage.aim(check, fp8 >= FP8_GOAL * usual, result)
+        else:
+            stage.report(check, result)
+
+
 def with_drafter(stage: Stage, config: EngineConfig, drafter: str, loads: list[Load]) -> None:
     speculative = SpeculativeConfig(model=drafter, synthetic_acceptance=ACCEPTANCE)
     config, speculative = share_gpu(config, speculative)
@@ -302,6 +322,8 @@ def measure(stage: Stage, job: str) -> None:
         config = EngineConfig(model, device=stage.device.type, load_format="dummy", threads=threads)
         if job == "small":
             alone(stage, config, loads)
+        elif job == "fp8":
+            in_fp8(stage, config, loads)
         else:
             with_drafter(stage, config, folders[SMALL], loads)
 

@@ -32,7 +32,9 @@ class TritonAttention:
         self.planner = make_planner(shape, self.tiling, gpu, block_size)
         size = (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_dim)
         self.cache = storage.allocate(size, kernels.kv_dtype, self.device)
-        scales = [None] * shape.num_layers if shape.scales is None else shape.scales
+        scales: list[torch.Tensor | None] = [None] * shape.num_layers
+        if shape.scales is not None:  # rows that are aligned differently would each be compiled for
+            scales = [own.clone() for own in shape.scales]
         cache = self.cache.view(fp8_dtype(gpu)) if kernels.fp8_cache else self.cache
         self.layers = [(*kv, own) for kv, own in zip(cache, scales, strict=True)]
         rows = (self.planner.max_split_pieces * self.planner.tile_tokens, shape.num_heads)

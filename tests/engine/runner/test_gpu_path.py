@@ -195,9 +195,11 @@ def test_gpu_check_passes_on_a_cpu(tmp_path):
     done = subprocess.run(GPU_CHECK, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     kernels = ("triton, float32", "add and norm, float16", "routing, float32", "top-k, float32")
+    kernels += ("int4 product, float16", "awq, trees", "awq, FP8 cache")
     for check in (*kernels, "qwen3_moe, trees", "qwen3, remote drafter", "dspark, trees"):
         assert re.search(f"{check} +ok", done.stdout), done.stdout
     assert "of the bandwidth" in done.stdout and "x plain" in done.stdout
+    assert "µs, fp8 " in done.stdout and "x 16 bits" in done.stdout
     assert done.stdout.count("ms to draft") == 8
     assert len(re.findall(r"(plain|chain), ahead +ok", done.stdout)) == 2
     assert re.search(r"simulated drafter.* [1-9]\d* of \d+ drafts accepted", done.stdout)

@@ -27,6 +27,13 @@ class DrafterConfig(Config):
         False, "dial with no secret, whoever listens there", flag="allow-insecure-draft-link"
     )
     session_idle_s: float = option(600.0, "seconds after which a silent session ends", gt=0)
+    user_share: float = option(
+        0.25,
+        "the least share of its time that its own users get while they have work",
+        ge=0,
+        le=0.9,
+        flag="drafter-user-share",
+    )
     fairness_interval: int = option(
         10, "a step for its own users after this many speculative steps", ge=1
     )

@@ -165,9 +165,9 @@ def test_no_plan_can_skew_the_output_by_looking_ahead(pair, sampling, rejection_
 
 
 def test_the_distribution_test_catches_a_length_that_looks_ahead(pair, sampling, monkeypatch):
-    def unveiled(self, limit, calibration, on_demand, offer=TargetSession.offer):
-        veiled = offer(self, limit, calibration, on_demand)
-        return veiled._replace(chances=calibration.chances(self.drafts[: len(veiled.chances)]))
+    def unveiled(self, limit, on_demand, offer=TargetSession.offer):
+        veiled = offer(self, limit, on_demand)
+        return veiled._replace(chances=self.calibration.chances(self.drafts[: len(veiled.chances)]))
 
     monkeypatch.setattr(TargetSession, "offer", unveiled)
     assert fit(pair, peeking(pair, rejection_sampling=True)) < THRESHOLD / 100

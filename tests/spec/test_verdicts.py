@@ -1,13 +1,16 @@
 """What `/metrics` and the log line say about speculation and about each drafter."""
 
 import logging
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from minispec.config import DrafterConfig
 from minispec.server.metrics import Monitor
 from tests.spec.policy.test_auto import FLAT, make_world, models, speedup  # noqa: F401
+from tests.support.engines import generate, greedy
 from tests.support.world import World
 
 
@@ -32,7 +35,7 @@ def test_a_good_and_a_useless_drafter_are_told_apart(models, caplog):  # noqa: F
         for name in ("accepted_tokens", "judged_tokens", "reply_seconds")
     )
     assert accepted["good"] / judged["good"] > 0.6
-    assert accepted["useless"] / judged["useless"] < 0.1 and judged["useless"] > 20
+    assert accepted["useless"] / judged["useless"] < 0.1 and judged["useless"] >= 16
     assert reply_s["good"] < 0.015 < reply_s["useless"] < 0.06
     [spent] = scrape(world)["minispec:round_seconds"].samples
     assert spent.value == pytest.approx(seconds, rel=0.1)
@@ -77,3 +80,21 @@ def test_labels_go_with_their_drafters(models):  # noqa: F811
         world.kill(node)
         world.idle(6)
     assert "minispec:drafter_sessions" not in scrape(world)
+
+
+def test_the_targets_own_matches_are_not_a_drafters_drafts(models):  # noqa: F811
+    world = make_world(models[0], models[2], cost=FLAT)
+    result = world.engine.add_request("a", [5] * 40, greedy(60, logit_bias={5: 100}))
+    world.nodes[0].drafter.config = DrafterConfig(synthetic_acceptance=0)
+    world.nodes[0].drafter.rng = SimpleNamespace(random=np.ones)  # no alternative is right either
+    generate(world.engine, [], [])
+    status = world.proposer.status()
+    [name] = by_label(world, "minispec:drafter_sessions", "drafter")
+    assert result.speculation.accepted > 40
+    assert status[f"drafter_judged_tokens/{name}"] > status[f"drafter_accepted_tokens/{name}"] == 0
+
+
+def test_no_figure_is_shown_before_it_is_measured(models):  # noqa: F811
+    shown = scrape(make_world(*models[:2]))
+    assert "minispec:drafter_sessions" in shown
+    assert not {"minispec:drafter_reply_seconds", "minispec:drafter_worth"} & set(shown)

@@ -12,6 +12,7 @@ from minispec.spec.drafter.drafter import Drafter
 # that take about as long as a few draft steps.
 CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 16, 1024
 SWEEP_S = 0.25
+CREDIT_S = 0.5  # of drafting, for which users may be paid in advance with idle time
 
 
 class DraftService:
@@ -22,6 +23,8 @@ class DraftService:
         self._fingerprint = engine.tokenizer.fingerprint
         self.link = Link(transport, self._hello, engine.clock)
         self._streak = 0  # speculative steps since the last one for this server's own users
+        self._owed_s = 0.0  # to them, of their share of the time
+        self._seconds = {"users": 0.0, "drafting": 0.0}
         self._swept_s = engine.clock()
 
     @property
@@ -34,23 +37,28 @@ class DraftService:
         self._receive()
         live = any(not session.reading for session in drafter.sessions.values())
         chunk = GPU_CHUNK_TOKENS if engine.runner.asynchronous else CPU_CHUNK_TOKENS
-        users_waiting = engine.has_unfinished_requests()
-        users_turn = users_waiting and self._streak >= self.config.fairness_interval
-        started_s = engine.clock()
-        limit = chunk if live or users_waiting else None
-        if not users_turn and drafter.step(limit, ahead=not users_waiting):
-            self._streak += 1
-            self._reply(engine.clock() - started_s)
-            return []
-        if not users_turn:
-            self._reply(0.0)
-        self._streak = 0
+        if not (users_waiting := engine.has_unfinished_requests()):
+            self._streak, self._owed_s = 0, 0.0
+        started_s, share = engine.clock(), self.config.user_share
+        if self._streak < self.config.fairness_interval and self._owed_s <= 0:
+            stepped = drafter.step(chunk if live or users_waiting else None, not users_waiting)
+            step_s = engine.clock() - started_s if stepped else 0.0
+            self._reply(step_s)
+            if stepped:
+                self._seconds["drafting"] += step_s
+                self._streak += 1
+                self._owed_s += share * step_s * users_waiting
+                return []
         if not users_waiting:
             return []
-        if drafter.sessions:  # a second step in flight would make their next guesses wait
-            return engine.step(chunk)
         results: list[RequestOutput] = []
-        engine.step_overlapped(results.extend)
+        if drafter.sessions:  # a second step in flight would make their next guesses wait
+            results = engine.step(chunk)
+        else:
+            engine.step_overlapped(results.extend)
+        step_s = engine.clock() - started_s
+        self._seconds["users"] += step_s
+        self._streak, self._owed_s = 0, max(-CREDIT_S * share, self._owed_s - (1 - share) * step_s)
         return results
 
     def close(self) -> None:
@@ -66,6 +74,7 @@ class DraftService:
         return {
             "targets": len(self.link.peers),
             "sessions": len(self.drafter.sessions),
+            **{f"seconds/{work}": seconds for work, seconds in self._seconds.items()},
             **{f"events/{name}": count for name, count in counts.items()},
             **{f"dropped/{cause}": count for cause, count in dropped.items()},
         }

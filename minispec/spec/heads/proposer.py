@@ -109,14 +109,14 @@ class HeadProposer(Round):
         return super()._open(request)
 
     def _look(self, sessions: list[TargetSession]) -> list[Offer]:
-        reach, calibration = self._reach(), self.meter.calibration
+        reach = self._reach()
         if reach.width == 1:
-            return [session.offer(reach.depth, calibration, True) for session in sessions]
+            return [session.offer(reach.depth, True) for session in sessions]
         return [self._offer_tree(session, reach.depth) for session in sessions]
 
     def _offer_tree(self, session: TargetSession, depth: int) -> Offer:
         if not session.drafts:  # those to come count like a chain
-            return session.offer(depth, self.meter.calibration, True)
+            return session.offer(depth, True)
         parents = [draft.parent or 0 for draft in session.drafts]
         chances = self.meter.calibration.tree_chances(session.drafts, parents)
         return Offer(

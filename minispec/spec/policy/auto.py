@@ -157,6 +157,8 @@ class Auto:
     def plan(self, measured: Measurements) -> Plan:
         if not measured.pass_s(measured.batch_size):
             return Plan("plain", 0)  # the first pass shows what one costs
+        if measured.unsettled:  # a verdict or a rest belongs to the drafters that earned it
+            self._round = 0
         if measured.reading and self._round >= 0:  # no verdict now, nor right after
             self._round = min(self._round, TRIAL_ROUNDS // 2)
             return self._speculate(measured, probe=False)

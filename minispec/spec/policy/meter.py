@@ -51,7 +51,7 @@ class Meter:
         self.padded: Callable[[Any], Any] = lambda tokens: tokens  # to what the device computes
         self.context_tokens = 0  # of the sequences in this round's pass
         self._context_token_s = 0.0  # where it is not known, the curve's level follows the contexts
-        self.calibration = Calibration()
+        self.calibration = Calibration()  # of the drafter with the most sessions
         self.matches = MatchRecord()
         self.answer_tokens = Average(0.2, FIRST_ANSWER_TOKENS, samples=1)
         self.prompt_token_s = Average(0.2)  # the target's time for one
@@ -106,7 +106,6 @@ class Meter:
         self._longest = recent[-len(recent) // 20] if len(recent) >= MANY_PROPOSALS else None
         self._prompt_tokens.append(prompt_tokens)
         self.costs.add(int(self.padded(tokens)), max(seconds - self._context_s, seconds / 10))
-        self.calibration.fade()
         pass_s, decoding_s, plain_s = self.pass_s(
             np.array([tokens, tokens - prompt_tokens, tokens - drafted])
         ).tolist()
@@ -120,7 +119,12 @@ class Meter:
         self.plain_would_s += plain_s * (1 + accepted / decoding)
 
     def measurements(
-        self, rollback_ratio: float, batch_size: int, others: int = 0, reading: bool = False
+        self,
+        rollback_ratio: float,
+        batch_size: int,
+        others: int = 0,
+        reading: bool = False,
+        unsettled: bool = False,
     ) -> Measurements:
         # A drafter that never errs has no repair to time. T_D means nothing before there is a T_T.
         untimed_s = self.step_s.value if self.verify_s.samples else 0.0
@@ -142,6 +146,7 @@ class Meter:
             statistics.median_low(self._prompt_tokens),
             self._longest,
             self.tree_nodes,
+            unsettled,
         )
 
     def _follow_batch(self, size: int) -> None:

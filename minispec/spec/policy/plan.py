@@ -33,6 +33,7 @@ class Measurements:
     prompt_tokens: int = 0  # that a usual pass reads beside its decoding requests
     longest: int | None = None  # drafts that few proposals exceed; known for large batches only
     tree_nodes: int | None = None  # the setting of that name
+    unsettled: bool = False  # the drafters have changed, sessions have moved, or one is on trial
 
     @property
     def drafting_is_bottleneck(self) -> bool:

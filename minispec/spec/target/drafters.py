@@ -8,6 +8,7 @@ from minispec.engine.request import Outcome
 from minispec.net.link import Peer
 from minispec.net.messages import Reply, Update, Updates
 from minispec.spec.policy.meter import Average, Meter
+from minispec.spec.policy.placement import Record, Sample
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.session import TargetSession
 
@@ -40,18 +41,36 @@ class RemoteDrafter:
     stopwatch: Stopwatch | None = None
     answered_s: float = math.inf  # the last timed answer's time for all its drafts, until judged
     overdue: bool = False
-    judged: int = 0  # of its drafts; those after a rejection never are
+    record: Record = field(default_factory=Record)
+    waited_s: float = 0.0  # for it, in this round
+    judged: int = 0  # of its own drafts; those after a rejection never are
     accepted: int = 0
     reply_s: Average = field(default_factory=lambda: Average(0.2))
 
-    def credit(self, session: TargetSession, outcome: Outcome) -> None:
-        """Count a round's drafts. If none was verified, the target's token judges the first."""
-        if outcome.drafted:
-            self.accepted += outcome.accepted
-            self.judged += outcome.accepted + (outcome.accepted < outcome.depth)
-        else:
-            self.accepted += session.drafts[0].token == session.request.tokens[-1]
+    @property
+    def load(self) -> int:
+        return self.peer.hello.load + len(self.sessions)
+
+    def credit(self, session: TargetSession, outcome: Outcome) -> int:
+        """Judge its guesses for a round's tokens. Returns the tokens that they added.
+
+        A tree may also hold the target's own matches, which do not count. If nothing was verified,
+        the target's token still judges the first guess.
+        """
+        if session.tree is None:
+            if outcome.drafted:
+                self.accepted += outcome.accepted
+                self.judged += outcome.accepted + (outcome.accepted < outcome.depth)
+            elif session.drafts:
+                self.accepted += session.drafts[0].token == session.request.tokens[-1]
+                self.judged += 1
+            return outcome.accepted
+        committed, added = session.request.tokens[session.tree.position :], 0
+        for guess, token in zip(session.tree.along(committed), committed, strict=False):
+            self.accepted += guess.token == token
             self.judged += 1
+            added += guess.token == token or token in dict(guess.alternatives)
+        return min(added, outcome.accepted)
 
     def messages(self, bottleneck: bool, pass_s: float) -> Iterator[Updates]:
         """Its news: one message, unless prompts make that too large."""
@@ -70,6 +89,8 @@ class RemoteDrafter:
         self.updates, self.released = [], []
 
     def release(self, session: TargetSession) -> None:
+        if not session.has_read:  # or one that reads too slowly would be on trial for ever
+            self.record.add(Sample(1, 0, 0.0))
         session.live = False
         del self.sessions[session.id]
         self.released.append(session.id)
@@ -127,12 +148,15 @@ class RemoteDrafter:
 
 
 def figures_by_name(drafters: Sequence[RemoteDrafter]) -> dict[str, float]:
-    """For `status`. Drafters that share a name are added up."""
+    """For `status`. Drafters that share a name are added up. What is not measured is left out."""
     figures: dict[str, float] = {}
     for name in {drafter.peer.name for drafter in drafters}:
         own = [drafter for drafter in drafters if drafter.peer.name == name]
         figures[f"drafter_judged_tokens/{name}"] = sum(drafter.judged for drafter in own)
         figures[f"drafter_accepted_tokens/{name}"] = sum(drafter.accepted for drafter in own)
-        figures[f"drafter_reply_seconds/{name}"] = max(drafter.reply_s.value for drafter in own)
         figures[f"drafter_sessions/{name}"] = sum(len(drafter.sessions) for drafter in own)
+        if timed := [drafter.reply_s.value for drafter in own if drafter.reply_s.samples]:
+            figures[f"drafter_reply_seconds/{name}"] = max(timed)
+        if (worth := max(drafter.record.worth for drafter in own)) > -math.inf:
+            figures[f"drafter_worth/{name}"] = worth
     return figures

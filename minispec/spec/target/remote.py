@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from minispec.engine.request import Request
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Hello, Replies, Reply, well_formed
 from minispec.net.transport import Transport
+from minispec.spec.policy.placement import Placement, Sample
 from minispec.spec.policy.plan import Offer
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.drafters import RemoteDrafter, figures_by_name
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FULL_PAUSE_S = 1.0  # before a full drafter is offered another session
+MOVE_ROUNDS, MOVE_SHARE = 4, 1 / 8  # sessions leave by degrees, so that the effect shows in time
 POLL_S = 0.001  # between looks at the device, while replies are taken in during a pass
 
 
@@ -39,7 +42,9 @@ class RemoteProposer(Round):
             raise
         self.transport = transport
         self.drafters: dict[Peer, RemoteDrafter] = {}
+        self.placement = Placement()
         self._drafter_of: dict[TargetSession, RemoteDrafter] = {}
+        self._verified: set[TargetSession] = set()  # in this round
         self._late: set[RemoteDrafter] = set()  # in this round
         self._untold: tuple[list[TargetSession], list[Offer], bool] | None = None  # for `launched`
         self._bottleneck = False  # told to the drafters: drafting takes longer than verifying
@@ -104,11 +109,15 @@ class RemoteProposer(Round):
                 self._take(drafter, reply, at_s)
 
     def observe(self, step: Step) -> None:
+        added: dict[RemoteDrafter, list[int]] = defaultdict(list)  # for each request
         for outcome in step.outcomes:
-            if (session := self.sessions.get(outcome.request)) and (
-                session.drafts or outcome.drafted
-            ):
-                self._drafter_of[session].credit(session, outcome)
+            session = self.sessions.get(outcome.request)
+            if session and session.has_read and session in self._verified:
+                drafter = self._drafter_of[session]
+                added[drafter].append(drafter.credit(session, outcome))
+        pass_s = max(step.duration_s, 1e-9)
+        samples = {d: Sample(len(n), sum(n), d.waited_s / pass_s) for d, n in added.items()}
+        self._unsettled |= self.placement.observe(samples) and len(self.drafters) > 1
         super().observe(step)
 
     def release(self, request: Request) -> None:
@@ -143,12 +152,17 @@ class RemoteProposer(Round):
     # What the round asks of a drafter.
 
     def _place(self, requests: Sequence[Request]) -> list[TargetSession]:
-        self._untold = None
+        self._untold, self._verified = None, set()
         self.receive(0)
         for drafter in self.drafters.values():
             drafter.stop_timing(self.clock())
             drafter.note_overdue()
+            drafter.waited_s = 0.0
+        if len(self.drafters) > 1 and not self.placement.rounds % MOVE_ROUNDS:
+            self._move_sessions()
         self._open_missing(requests)
+        if busiest := max(self.drafters.values(), key=lambda d: len(d.sessions), default=None):
+            self.meter.calibration = busiest.record.calibration
         return [self.sessions[request] for request in requests if request in self.sessions]
 
     def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
@@ -156,9 +170,15 @@ class RemoteProposer(Round):
         self._send(timed=True)
 
     def _verifying(self, sessions: list[TargetSession], offers: list[Offer], waited: bool) -> None:
-        self._untold = sessions, offers, waited
+        self._untold, self._verified = (sessions, offers, waited), set(sessions)
         if not self._asynchronous:  # else the device need not wait for this
             self.launched()
+
+    def _waited_for(self, sessions: list[TargetSession], offers: list[Offer], s: float) -> None:
+        pairs = zip(sessions, offers, strict=True)
+        for drafter in {self._drafter_of.get(session) for session, offer in pairs if offer.coming}:
+            if drafter:
+                drafter.waited_s += s
 
     def _gave_up(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         pairs = list(zip(sessions, offers, strict=True))
@@ -192,31 +212,51 @@ class RemoteProposer(Round):
         """The requests of a drafter that left are placed anew."""
         for peer in [peer for peer in self.drafters if not self.link.knows(peer)]:
             self._vacate(self.drafters.pop(peer))
+            self._unsettled = True
         for peer in self.link.peers.values():
             if peer not in self.drafters:
                 breaker = Breaker(self.config.breaker_failures, self.config.breaker_cooldown)
                 self.drafters[peer] = RemoteDrafter(peer, breaker, self.meter)
+                self._unsettled = True
 
     def _open_missing(self, requests: Sequence[Request]) -> list[TargetSession]:
-        """Open a session at the least loaded drafter for each request that lacks one."""
         now_s, opened = self.clock(), []
-        usable = [
-            drafter
-            for drafter in self.drafters.values()
-            if drafter.breaker.state(now_s) != "open" and now_s >= drafter.full_until_s
-        ]
-        for request in requests if usable else ():
-            if request not in self.sessions and request.room > 0:
-                # A drafter that ignores a salt would let others time this request's prefixes.
-                fit = [each for each in usable if each.peer.hello.salts or not request.table.salt]
-                if not fit:
-                    continue
-                drafter = min(fit, key=lambda each: each.peer.hello.load + len(each.sessions))
+        for request in requests if self.drafters else ():
+            if request in self.sessions or request.room <= 0:
+                continue
+            if usable := self._usable(request, now_s):
+                drafter = self.placement.choose(usable)
                 session = self._open(request)
+                session.calibration = drafter.record.calibration
                 session.live = drafter.breaker.state(now_s) == "closed"  # else once it has replied
                 drafter.sessions[session.id], self._drafter_of[session] = session, drafter
                 opened.append(session)
         return opened
+
+    def _usable(self, request: Request, roomy_since_s: float) -> list[RemoteDrafter]:
+        """A drafter that ignores a salt would let others time this request's prefixes."""
+        return [
+            drafter
+            for drafter in self.drafters.values()
+            if drafter.full_until_s <= roomy_since_s
+            and drafter.breaker.state(self.clock()) != "open"
+            and (drafter.peer.hello.salts or not request.table.salt)
+        ]
+
+    def _move_sessions(self) -> None:
+        """The youngest go first, since they have the most to gain."""
+        roomy_since_s = self.clock() - 10 * FULL_PAUSE_S
+        for drafter in self.drafters.values():
+            count = math.ceil(MOVE_SHARE * len(drafter.sessions))
+            for session in [*reversed(drafter.sessions.values())][:count]:
+                others = [
+                    d for d in self._usable(session.request, roomy_since_s) if d is not drafter
+                ]
+                if session.has_read and self.placement.should_leave(drafter, others):
+                    self.release(session.request)
+                    self._open_missing([session.request])
+                    self.counts["moves"] += 1
+                    self._unsettled = True
 
     def _vacate(self, drafter: RemoteDrafter) -> None:
         for session in list(drafter.sessions.values()):

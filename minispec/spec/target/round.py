@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,9 @@ from minispec.engine.request import Request
 from minispec.net.messages import MAX_AHEAD, Wanted
 from minispec.spec.policy.auto import Auto
 from minispec.spec.policy.builtin import make_policy, most_drafts
-from minispec.spec.policy.calibration import Judged, JudgedTree
+from minispec.spec.policy.calibration import Calibration, Judged, JudgedTree
 from minispec.spec.policy.meter import Meter
 from minispec.spec.policy.plan import Offer, Plan
-from minispec.spec.target.paths import Chooser
 from minispec.spec.target.session import TargetSession
 from minispec.spec.target.trace import Trace
 
@@ -27,6 +26,8 @@ if TYPE_CHECKING:  # the planner runs rounds without torch
     from minispec.engine.core import Engine
 
 PLAIN = Plan("plain", 0)
+
+Lessons = dict[Calibration, tuple[list[JudgedTree], list[Judged]]]
 
 
 class Round(Proposer, ABC):
@@ -53,12 +54,13 @@ class Round(Proposer, ABC):
         self._session_ids = itertools.count()
         self._sitting_out: set[Request] = set()
         self._drafter_steps: list[tuple[float, float]] = []  # (end, duration), for the trace
-        self._unlearnt: list[tuple[Step, list[Judged], list[JudgedTree], float]] = []  # time spent
+        self._unlearnt: list[tuple[Step, Lessons, float]] = []  # and the time spent
         self._trees: dict[Request, tuple[Offer, int]] = {}  # offered, and after how many tokens
         self._running: Iterable[Request] = ()
         self._max_model_len = self._max_drafts = self._max_tokens = sys.maxsize
         self._asynchronous = False  # the host is free during a pass, so work is put off until then
         self._waited_s = 0.0
+        self._unsettled = False  # as in `Measurements`
 
     def attach(self, engine: "Engine") -> None:
         self.clock, self.meter.padded = engine.clock, engine.runner.padded
@@ -111,19 +113,19 @@ class Round(Proposer, ABC):
         self._learn()
 
     def observe(self, step: Step) -> None:
-        verdicts: list[Judged] = []
-        trees: list[JudgedTree] = []
+        lessons: Lessons = defaultdict(lambda: ([], []))
         for request, drafted, path, _ in step.outcomes:
             if session := self.sessions.get(request):
+                trees, verdicts = lessons[session.calibration]
                 if session.tree is not None:
-                    trees.append(session.judge(self.chooser))
+                    trees.append(session.judge(self.meter.matches))
                 elif request in self._trees:
                     offer, known = self._trees[request]
                     trees.append((offer.drafts, offer.parents, request.tokens[known:]))
                 elif session.drafts:
                     verdicts.append((session.drafts, drafted, len(path)))
                 session.advance()
-        self._unlearnt.append((step, verdicts, trees, self._spent_s(step)))
+        self._unlearnt.append((step, lessons, self._spent_s(step)))
         if not (self._asynchronous and self.meter.verify_s.samples):
             self._learn()
         self.modes[self.mode] += 1
@@ -149,13 +151,11 @@ class Round(Proposer, ABC):
     def mode(self) -> str:
         return self.plan.mode
 
-    @property
-    def chooser(self) -> Chooser:
-        return Chooser(self.meter.calibration, self.meter.matches)
-
     def _learn(self) -> None:
-        for step, verdicts, trees, spent_s in self._unlearnt:
-            self.meter.calibration.record_trees(trees, verdicts)
+        for step, lessons, spent_s in self._unlearnt:
+            for calibration, (trees, verdicts) in lessons.items():
+                calibration.record_trees(trees, verdicts)
+                calibration.fade()
             outcomes = [(outcome.drafted, outcome.accepted) for outcome in step.outcomes]
             self.meter.record(
                 step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens
@@ -169,7 +169,9 @@ class Round(Proposer, ABC):
             len(sessions),
             others=self.num_decoding() - len(sessions),
             reading=not any(session.has_read for session in sessions),
+            unsettled=self._unsettled,
         )
+        self._unsettled = False
         plan = self.policy.plan(self.measured)
         wanted = self.config.tree_nodes if plan.tree_nodes is None else plan.tree_nodes
         if wanted and (size := min(wanted, self._fair_share(len(sessions)))) != plan.tree_nodes:
@@ -198,10 +200,10 @@ class Round(Proposer, ABC):
 
     def _look(self, sessions: list[TargetSession]) -> list[Offer]:
         if self.plan.tree_nodes:
-            chooser = self.chooser
-            return [session.offer_tree(self.plan, chooser, self.on_demand) for session in sessions]
-        limit, calibration = max(0, int(self.plan.num_drafts)), self.meter.calibration
-        return [session.offer(limit, calibration, self.on_demand) for session in sessions]
+            matches = self.meter.matches
+            return [session.offer_tree(self.plan, matches, self.on_demand) for session in sessions]
+        limit = max(0, int(self.plan.num_drafts))
+        return [session.offer(limit, self.on_demand) for session in sessions]
 
     def _propose_tree(self, request: Request, offer: Offer, length: int) -> None:
         known = len(request.tokens)
@@ -233,6 +235,7 @@ class Round(Proposer, ABC):
                 self._gave_up(sessions, offers)
                 break
             yield min(patience_s, deadline_s - now_s)
+            self._waited_for(sessions, offers, self.clock() - now_s)
             before, offers, now_s = offers, self._look(sessions), self.clock()
             if sum([o.coming for o in offers]) < sum([o.coming for o in before]):
                 due_s = now_s + self.meter.step_s.value
@@ -241,7 +244,8 @@ class Round(Proposer, ABC):
     def _open(self, request: Request) -> TargetSession:
         if self.config.tree_nodes or not getattr(self.policy, "rejection_sampling", False):
             request.sampler.share_key()
-        self.sessions[request] = TargetSession(request, next(self._session_ids) % 2**31)
+        number = next(self._session_ids) % 2**31
+        self.sessions[request] = TargetSession(request, number, self.meter.calibration)
         return self.sessions[request]
 
     @abstractmethod
@@ -273,6 +277,9 @@ class Round(Proposer, ABC):
     @abstractmethod
     def _traced(self) -> dict[str, Any]:
         """The fields of the trace that differ with the drafter."""
+
+    def _waited_for(self, sessions: list[TargetSession], offers: list[Offer], s: float) -> None:
+        """A part of a wait has passed, which began with these offers."""
 
     def _gave_up(self, sessions: list[TargetSession], offers: list[Offer]) -> None:
         """The cap ended a wait."""

@@ -15,7 +15,7 @@ from minispec.net.messages import (
     Wanted,
 )
 from minispec.spec.policy.calibration import Calibration, JudgedTree
-from minispec.spec.policy.matches import NO_MATCH, Context
+from minispec.spec.policy.matches import NO_MATCH, Context, MatchRecord
 from minispec.spec.policy.plan import Offer, Plan
 from minispec.spec.target.guesses import Guesses
 from minispec.spec.target.paths import Chooser
@@ -24,9 +24,10 @@ SHORT_CONTEXT = 256  # tokens that a drafter reads soon enough for its first dra
 
 
 class TargetSession:
-    def __init__(self, request: Request, session_id: int) -> None:
+    def __init__(self, request: Request, session_id: int, calibration: Calibration) -> None:
         self.request = request
         self.id = session_id
+        self.calibration = calibration  # its drafter's
         self.round = 0
         self.drafts: list[Draft] = []  # guesses at what follows the committed tokens
         self.tree: Guesses | None = None  # those and all the others, while trees are verified
@@ -62,7 +63,7 @@ class TargetSession:
         new = tokens[told:]
         return Update(self.id, self.round, told, new, ahead, settings, verifying, tree)
 
-    def offer(self, limit: int, calibration: Calibration, on_demand: bool) -> Offer:
+    def offer(self, limit: int, on_demand: bool) -> Offer:
         """Up to `limit` drafts at hand.
 
         Under rejection sampling, a plan that saw the drafts could favour some tokens over others.
@@ -73,23 +74,24 @@ class TargetSession:
         drafts = self.drafts[:limit]
         coming = limit - len(drafts) if self.live and self.has_read else 0
         if exact:
-            chances = calibration.chances(drafts) if drafts else []
+            chances = self.calibration.chances(drafts) if drafts else []
         else:
-            chances, drafts = [calibration.acceptance] * len(drafts), []
+            chances, drafts = [self.calibration.acceptance] * len(drafts), []
         return Offer(chances, coming, exact, drafts, self.rollback, self.overdue, on_demand)
 
-    def offer_tree(self, plan: Plan, chooser: Chooser, on_demand: bool) -> Offer:
+    def offer_tree(self, plan: Plan, matches: MatchRecord, on_demand: bool) -> Offer:
         """The likeliest drafts at hand, as many and as deep as the plan allows."""
         request, size = self.request, min(plan.tree_nodes or 0, MAX_TREE_NODES)
         depth = max(0, min(size, int(plan.num_drafts), request.room))
         if not request.sampler.exact:
-            return self.offer(depth, chooser.calibration, on_demand)
+            return self.offer(depth, on_demand)
         if self.tree is None:
             self.tree = Guesses(len(request.tokens))
             self.tree.add((), self.drafts, ())
         if plan.matches and self._matched < len(request.tokens):
             self._match = self._context.match(request.tokens, depth)
             self._matched = len(request.tokens)
+        chooser = Chooser(self.calibration, matches)
         drafts, parents, chances, frontier = chooser.best(self.tree, size, depth, self._match)
         reached = self.tree.trunk_depth
         unanswered = self._told < len(request.tokens) or self._newest[0] < self.round
@@ -100,10 +102,11 @@ class TargetSession:
             chances, coming, True, drafts, self.rollback, late, on_demand, parents, frontier
         )
 
-    def judge(self, chooser: Chooser) -> JudgedTree:
+    def judge(self, matches: MatchRecord) -> JudgedTree:
         """Before `advance`: what the newly committed tokens say of the tree."""
         assert self.tree is not None
-        return chooser.judge(self.tree, self._match, self.request.tokens[self.tree.position :])
+        committed = self.request.tokens[self.tree.position :]
+        return Chooser(self.calibration, matches).judge(self.tree, self._match, committed)
 
     def advance(self) -> None:
         """Tokens were committed. Keep the drafts that follow them, if they were guessed right."""

@@ -241,7 +241,7 @@ def test_a_drafter_is_not_judged_while_it_reads(models):
 
 def test_sampled_drafts_at_hand_are_never_replaced():
     request = Request([5], 99, Sampler(greedy(temperature=1.0), 1), BlockTable(BlockPool(1, 1)))
-    session, q = TargetSession(request, 0), ([7, 8, 9], [0.5, 0.25, 0.25])
+    session, q = TargetSession(request, 0, Calibration()), ([7, 8, 9], [0.5, 0.25, 0.25])
     for tokens, expected in [([7], [7]), ([], [7]), ([8, 9], [7]), ([7, 9], [7, 9])]:
         update = session.update(4, verifying=0)
         assert session.take(Reply(0, update.round, "drafts", 1, [Draft(t, *q) for t in tokens]))
@@ -249,7 +249,8 @@ def test_sampled_drafts_at_hand_are_never_replaced():
 
 
 def test_an_increment_without_its_predecessor_is_stale():
-    session = TargetSession(Request([5], 99, Sampler(greedy(), 1), BlockTable(BlockPool(1, 1))), 0)
+    request = Request([5], 99, Sampler(greedy(), 1), BlockTable(BlockPool(1, 1)))
+    session = TargetSession(request, 0, Calibration())
     session.update(4)
     for omitted, fresh, expected in [(0, True, [7]), (2, False, [7]), (1, True, [7, 8])]:
         reply = Reply(0, 1, "drafts", 1, [Draft(7 + omitted)], omitted=omitted)

@@ -154,7 +154,9 @@ def test_a_vanished_targets_sessions_are_freed(target, drafter):
 @pytest.mark.parametrize("interval", [1, 4])
 def test_the_drafters_users_get_a_step_after_every_k(target, drafter, interval):
     world = World(target, step_s=0.001, speculative={"policy": "ordinary", "draft_timeout_ms": 999})
-    node = world.add_drafter(drafter, config=DrafterConfig(fairness_interval=interval))
+    node = world.add_drafter(
+        drafter, config=DrafterConfig(fairness_interval=interval, user_share=0)
+    )
     world.engine.add_request("a", PROMPT, greedy(500))
     world.engine.step()
     [long] = random_prompts([100])
@@ -166,6 +168,21 @@ def test_the_drafters_users_get_a_step_after_every_k(target, drafter, interval):
     assert set(map(len, streaks[1:-1])) == {interval}
     assert max(tokens for _, tokens in node.steps) == 16, "its prompt is read in chunks"
     assert own.outputs[0].token_ids == reference_greedy(drafter, long, 10)
+
+
+@pytest.mark.parametrize("share", [None, 0.5])
+def test_the_drafters_users_keep_their_share_of_its_time(target, drafter, share):
+    world = World(target, step_s=0.001, speculative={"policy": "ordinary", "draft_timeout_ms": 999})
+    node = world.add_drafter(drafter, config=DrafterConfig(user_share=share) if share else None)
+    for name in "abcd":
+        world.engine.add_request(name, PROMPT, greedy(500))
+    world.engine.step()
+    own, started = node.engine.add_request("own", PROMPT, greedy(30)), world.now
+    while not own.finished:
+        world.engine.step()
+    assert 30 * node.step_s / (world.now - started) == pytest.approx(share or 0.25, rel=0.1)
+    users_s, drafting_s = (node.service.status()[f"seconds/{w}"] for w in ("users", "drafting"))
+    assert users_s / (users_s + drafting_s) == pytest.approx(share or 0.25, rel=0.15)
 
 
 @pytest.mark.parametrize("lengths", [[20] * 5, [100]], ids=["many", "one large"])

@@ -182,7 +182,7 @@ class Engine:
     def step_overlapped(self, report: Callable[[list[RequestOutput]], None]) -> None:
         """Like `step`, but a GPU's next pass is launched before most results are reported.
 
-        Without a proposer it is launched even before they are read. Otherwise only a first token
+        Without drafts it is launched even before they are read. Otherwise only a first token
         and the end of an output are not put off.
         """
         self._advance(None, meanwhile=lambda: report(self._write()), ahead=True)
@@ -233,10 +233,10 @@ class Engine:
 
     def _launch_behind(self, flying: Flight) -> Flight | None:
         """A request that turns out to have ended wastes one row."""
-        is_plain = type(self.proposer) is Proposer and self.acceptance_rule is None
-        if not (is_plain and self.runner.asynchronous):
+        if self.acceptance_rule is not None or not self.runner.asynchronous:
             return None
-        if not (row_of := flight.pick_rows(flying.work, self.scheduler.running, flying.void)):
+        row_of = flight.pick_rows(flying.work, self.scheduler.running, flying.void)
+        if not (row_of and self.proposer.abstain()):
             return None
         with flight.placeholders(row_of):
             if not (work := self.scheduler.schedule()):
@@ -300,6 +300,8 @@ class Engine:
                 self._flying.void.add(request)
                 request.table.rollback(len(request.tokens))
         now_s = self.clock()
+        if self._flying:  # the device starts on it only now
+            self._flying.started_s = now_s
         outcomes = [self._commit(v, now_s) for v in verdicts if v.request not in flying.void]
         for request in verification.undecided:
             request.proposal = []

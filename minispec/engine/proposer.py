@@ -45,6 +45,10 @@ class Proposer:
     def propose(self, requests: Sequence[Request]) -> None:
         """Set `request.proposal` for any of these decoding requests. The engine may cut it."""
 
+    def abstain(self) -> bool:
+        """True gives up `propose` and `begin` for the next pass, which a GPU then starts sooner."""
+        return type(self) is Proposer
+
     def sitting_out(self) -> Container[Request]:
         """Of the requests just offered, those to leave out of the coming pass."""
         return ()

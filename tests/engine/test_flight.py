@@ -130,6 +130,24 @@ def test_a_proposer_may_take_over_with_a_step_in_flight(target):
     assert token_ids([result]) == [expected] and engine.stats.speculation.accepted
 
 
+def test_steps_fly_without_a_drafter_and_while_auto_rests_a_useless_one(target, tmp_path):
+    world = World(target, speculative={"policy": "auto"})
+    result = world.engine.add_request("a", PROMPTS[1], greedy(110))
+
+    def flying_share(steps):
+        flown = 0
+        for _ in range(steps):
+            world.engine.step_overlapped(len)
+            flown += bool(world.engine._flying)
+        return flown / steps
+
+    assert flying_share(10) == 1
+    world.add_drafter(save_model(tmp_path, noise=30), connect=False)
+    assert 0.5 < flying_share(80) < 0.9 and world.proposer.rests
+    generate(world.engine, [], [])
+    assert token_ids([result]) == [reference_greedy(target, PROMPTS[1], 110)]
+
+
 def test_a_new_proposer_leaves_no_last_token_unwritten(target):
     engine = make_engine(target)
     result = engine.add_request("a", PROMPTS[0], greedy(2))

@@ -154,6 +154,11 @@ class Auto:
         self._failures = 0
         self._cause = ""
 
+    @property
+    def resting(self) -> bool:
+        """In the next round too, unless the drafters change."""
+        return self._round < 0
+
     def plan(self, measured: Measurements) -> Plan:
         if not measured.pass_s(measured.batch_size):
             return Plan("plain", 0)  # the first pass shows what one costs

@@ -14,11 +14,12 @@ from minispec.engine.request import Request
 from minispec.net.link import Link, Peer
 from minispec.net.messages import Hello, Replies, Reply, well_formed
 from minispec.net.transport import Transport
+from minispec.spec.policy.auto import Auto
 from minispec.spec.policy.placement import Placement, Sample
 from minispec.spec.policy.plan import Offer
 from minispec.spec.target.breaker import Breaker
 from minispec.spec.target.drafters import RemoteDrafter, figures_by_name
-from minispec.spec.target.round import Round
+from minispec.spec.target.round import PLAIN, Round
 from minispec.spec.target.session import TargetSession
 
 if TYPE_CHECKING:
@@ -66,6 +67,18 @@ class RemoteProposer(Round):
         opened = [] if self.plan.resting else self._open_missing(requests)
         self._queue(opened, [self.meter.num_drafts + 1] * len(opened))
         self._send()
+
+    def abstain(self) -> bool:
+        """While there is no drafter, or `auto` has more rounds to rest."""
+        if self.plan is PLAIN and not self.drafters:
+            self._count_contexts()
+            return True
+        rests = isinstance(self.policy, Auto) and self.policy.resting and not self._unsettled
+        if not (rests and self.plan.resting and self.sessions):
+            return False
+        self._count_contexts()
+        self.plan = self._make_plan(list(self.sessions.values()))
+        return True
 
     def launched(self) -> None:
         """Tell the drafters what the pass verifies, and judge them by this round."""

@@ -84,7 +84,7 @@ class Round(Proposer, ABC):
         """Set the proposals. Each value is a wait: go on after that long, or when drafts come."""
         self.plan, self._waited_s, self._sitting_out = PLAIN, 0.0, set()
         self._trees = {}
-        self.meter.context_tokens = sum([request.table.computed for request in self._running])
+        self._count_contexts()
         if not (sessions := self._place(requests)):
             return
         started_s = self.clock()
@@ -161,6 +161,9 @@ class Round(Proposer, ABC):
                 step.duration_s, outcomes, step.num_tokens, spent_s, step.prompt_tokens
             )
         self._unlearnt = []
+
+    def _count_contexts(self) -> None:
+        self.meter.context_tokens = sum([request.table.computed for request in self._running])
 
     def _make_plan(self, sessions: list[TargetSession]) -> Plan:
         rollbacks = len(sessions) if self.on_demand else sum([s.rollback for s in sessions])

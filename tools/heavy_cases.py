@@ -29,13 +29,21 @@ from minispec.server.http.limits import (
 VOCAB = 4200  # room for the most entries of `logit_bias`
 CONTEXT = USUAL_CONTEXT
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+LENGTHS = {**dict.fromkeys([TEXT, CHAT, MESSAGES], "max_tokens"), RESPONSES: "max_output_tokens"}
 ROOM = MAX_BODY_BYTES - 1000  # for one field
 HELLO = [{"role": "user", "content": "Hello"}]
 BIAS = {str(token): 0.5 for token in range(MAX_LISTED_TOKENS)}
+PAST_CALL = {"type": "function_call", "call_id": "a", "name": "tool0", "arguments": "{"}
+USE, RESULT = (
+    {"type": "tool_use", "id": "a", "name": "f"},
+    {"type": "tool_result", "tool_use_id": "a"},
+)
 SAID = "("  # all that the simulated device says
 NEAR_STOPS = [SAID * (MAX_STOP_CHARACTERS - 1) + "x"]
 NEAR_STOPS += [SAID + "x" * (MAX_STOP_CHARACTERS - 1)] * (MAX_STOP_STRINGS - 1)
 NGRAM = ("--spec-method=ngram",)
+CODER = ("--tool-call-parser=qwen3_coder",)
 NUMBERS = itertools.count(1001)  # so that no grammar's trial is remembered from before
 MOST_SCORED = MAX_TOTAL_LOGPROBS // (MAX_LOGPROBS + 1)
 
@@ -53,7 +61,7 @@ class Case:
     flags: tuple[str, ...] = ()  # of the server
 
     def message(self) -> bytes:
-        generates = {"max_tokens": 4, "temperature": 0} if self.path in (TEXT, CHAT) else {}
+        generates = {LENGTHS[self.path]: 4, "temperature": 0} if self.path in LENGTHS else {}
         fields = generates | self.fields()
         body = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
         framing = f"Content-Length: {len(body)}"
@@ -93,6 +101,17 @@ def tools(count: int, **function: Any) -> list[dict[str, Any]]:
 def calls(count: int, arguments: Any) -> list[dict[str, Any]]:
     call = {"id": "a", "function": {"name": "tool0", "arguments": json.dumps(arguments)}}
     return [*HELLO, {"role": "assistant", "tool_calls": [call] * count}]
+
+
+def flat_tools(count: int, **function: Any) -> list[dict[str, Any]]:
+    return [{"type": "function", **tool["function"]} for tool in tools(count, **function)]
+
+
+def referring(count: int, keyword: str, definition: Any) -> dict[str, Any]:
+    """Its properties all use one large definition."""
+    reference = {"$ref": "#/$defs/a"}
+    each = {keyword: [reference] * 2 if keyword.endswith("Of") else reference}
+    return {"properties": {f"p{n}": each for n in range(count)}, "$defs": {"a": definition}}
 
 
 def rule_chain(length: int) -> str:
@@ -329,7 +348,106 @@ CASES = [
         CHAT,
         lambda: {"messages": calls(1, {"a": [[]] * (MAX_VALUES // 2 - 10)})},
     ),
+    # Responses and Messages
+    Case(
+        "responses: the most items",
+        400,
+        RESPONSES,
+        lambda: {"input": HELLO * (MAX_VALUES // 5 - 10)},
+    ),
+    Case(
+        "responses: the most calls in one turn",
+        400,
+        RESPONSES,
+        lambda: {"input": [PAST_CALL] * (MAX_VALUES // 9 - 10)},
+    ),
+    Case(
+        "responses: 16 MiB of instructions",
+        400,
+        RESPONSES,
+        lambda: {"input": "Hi", "instructions": "🦩" + "x" * ROOM},
+    ),
+    Case(
+        "responses: the most tools, echoed in a stream",
+        200,
+        RESPONSES,
+        lambda: {"input": "Hi", "tools": flat_tools(MAX_TOOLS), "stream": True},
+    ),
+    Case(
+        "responses: a full context, streamed",
+        200,
+        RESPONSES,
+        lambda: {"input": "word " * (CONTEXT // 5 - 10), "stream": True},
+    ),
+    Case(
+        "messages: the most results in one turn",
+        400,
+        MESSAGES,
+        lambda: {"messages": [{"role": "user", "content": [RESULT] * (MAX_VALUES // 5 - 10)}]},
+    ),
+    Case(
+        "messages: the most numbers in a call's input",
+        400,
+        MESSAGES,
+        lambda: {
+            "messages": [
+                {
+                    "role": "assistant",
+                    "content": [USE | {"input": {"a": [0.5] * (MAX_COMMAS - 1000)}}],
+                }
+            ]
+        },
+    ),
+    Case(
+        "messages: the longest text to count",
+        200,
+        f"{MESSAGES}/count_tokens",
+        lambda: {"messages": [{"role": "user", "content": "a\n" * (MAX_TEXT_BYTES // 2 - 100)}]},
+    ),
+    Case(
+        "messages: the most tools, forced",
+        200,
+        MESSAGES,
+        lambda: chat(
+            tools=[{"name": f"tool{n}", "input_schema": {}} for n in range(MAX_TOOLS)],
+            tool_choice={"type": "any"},
+        ),
+    ),
+    Case(
+        "qwen3_coder: 128 strict tools, n 128",
+        200,
+        CHAT,
+        lambda: chat(
+            tools=tools(128, strict=True, parameters=record(8)),
+            tool_choice="required",
+            n=MAX_N,
+            max_tokens=32,
+        ),
+        flags=CODER,
+    ),
+    Case(
+        "qwen3_coder: arguments that share many options",
+        200,
+        CHAT,
+        lambda: chat(
+            tools=tools(
+                1, parameters=referring(1500, "anyOf", {"anyOf": [{"$ref": "#/$defs/a"}] * 40})
+            )
+        ),
+        flags=CODER,
+    ),
     # Grammars
+    Case(
+        "a schema whose names multiply",
+        400,
+        TEXT,
+        lambda: form(
+            json=referring(4000, "propertyNames", {"enum": list(map(str, range(20_000)))})
+        ),
+    ),
+    Case(
+        "a pattern of open brackets", 400, TEXT, lambda: form(json={"pattern": "[[:\\p{" * 50_000})
+    ),
     Case("a regex that explodes", 400, TEXT, lambda: form(regex="((a{1000}){1000}){1000}")),
     Case(
         "ten regexes that explode, beside others' grammars",

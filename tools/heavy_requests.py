@@ -31,6 +31,7 @@ CROWD_S = 4.0  # after which eight clients leave, answered or not
 READ_MIB = 8  # of an answer, which may be 400 MB; the rest would be written in the same way
 SETTLED_BYTES = 10**7  # the watched stream's own claim is less
 SHARING = "a new grammar from the same address"  # which waits for its own client's short trials
+FAILURES = (b'data: {"error"', b"event: error", b'"error":{')  # within a stream
 FLAGS = ["--simulated-pass-ms=1:5", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
 TOOLS_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson(indent=tool_indent or none) }}\n{% endfor %}"
@@ -98,7 +99,7 @@ def send(address, message, reads, patience_s):
                 start = end = response.read(200)
                 for _ in range(READ_MIB):
                     end = end[-500:] + response.read(2**20)
-            if response.status == 200 and b'data: {"error"' in end[-500:]:
+            if response.status == 200 and any(mark in end[-500:] for mark in FAILURES):
                 return 500, end[-500:]
             return response.status, start
         except (OSError, ValueError, http.client.HTTPException):

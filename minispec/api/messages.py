@@ -1,5 +1,6 @@
 """Turns messages in OpenAI's format into what chat templates expect."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,10 @@ import msgspec
 
 from minispec.api.errors import RequestError
 
-TEXT_PARTS = ("text", "refusal")  # such a part keeps its text under the name of its type
+# The types of a content's parts, and the keys that hold their text.
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+THOUGHT_KEYS = ("thinking", "reasoning", "text")
 
 
 class ToolsNotShownError(RequestError):
@@ -22,7 +26,13 @@ def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
     result = {key: value for key, value in message.items() if value is not None}
     if result.get("role") == "developer":
         result["role"] = "system"
-    result["content"] = _text(result.get("content", result.get("refusal", "")))
+    content = result.get("content", result.get("refusal", ""))
+    if isinstance(content, list | tuple):
+        thoughts = [part.get(k) for part in content if _is_thought(part) for k in THOUGHT_KEYS]
+        if thought := "\n".join(each for each in thoughts if isinstance(each, str)):
+            result.setdefault("reasoning", thought)
+        content = [part for part in content if not _is_thought(part)]
+    result["content"] = _text(content)
     if "reasoning" in result:  # templates know the thought by its older name
         result.setdefault("reasoning_content", result["reasoning"])
     calls = result.pop("tool_calls", [])
@@ -33,6 +43,24 @@ def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def arguments_object(arguments: Any) -> Mapping[str, Any]:
+    """Templates take only an object, and a call that was cut short or garbled has none.
+
+    Its text then goes under the key that Anthropic suggests, so the model sees what it wrote.
+    """
+    decoded = arguments
+    with contextlib.suppress(ValueError, RecursionError):
+        for _ in range(2):  # some clients encode it twice
+            decoded = msgspec.json.decode(decoded) if decoded and type(decoded) is str else decoded
+    if isinstance(decoded, Mapping):
+        return decoded
+    return {} if decoded in (None, "") else {"INVALID_JSON": arguments}
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in THOUGHT_PARTS
+
+
 def _text(content: Any) -> Any:
     if isinstance(content, Mapping):  # a tool's result, which some templates write as JSON
         return content
@@ -40,9 +68,9 @@ def _text(content: Any) -> Any:
     for part in content if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Mapping):
             kind = part.get("type")
-            if kind not in TEXT_PARTS:
+            if not isinstance(kind, str) or kind not in TEXT_PARTS:
                 raise RequestError(f"messages: {kind!r:.40} content is not supported", "messages")
-            part = part.get(kind)
+            part = part.get(TEXT_PARTS[kind])
         if not isinstance(part, str):
             raise RequestError(
                 "messages: content must be a string or a list of text parts", "messages"
@@ -55,13 +83,5 @@ def _call(call: Any) -> Any:
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         return call  # a template's own format
     function = call["function"]
-    arguments = function.get("arguments") or {}
-    problem = f"messages: the arguments of a call of {function.get('name')!r:.80}"
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{problem} are not valid JSON: {error}", "messages") from None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"{problem} must be a JSON object", "messages")
+    arguments = arguments_object(function.get("arguments"))
     return {**call, "function": {**function, "arguments": arguments}}

@@ -37,8 +37,9 @@ class ServerConfig(Config):
     )
     tool_call_parser: str | None = option(
         None,
-        "the model's format of tool calls; Qwen's is hermes",
-        choices=("hermes", "llama3_json"),
+        "the model's format of tool calls; Qwen's is hermes, and Qwen3-Coder's qwen3_coder",
+        choices=("hermes", "llama3_json", "qwen3_coder"),
+        aliases={"qwen3_xml": "qwen3_coder"},
     )
     enable_auto_tool_choice: bool = option(False, "let the model decide whether to call a tool")
     enable_prompt_tokens_details: bool = option(True, "report cached tokens in a request's usage")

@@ -1,13 +1,14 @@
 """Checks the server with the clients that people use, and with a page in a real browser.
 
-    pip install langchain-openai 'pydantic-ai-slim[openai]' litellm    # and chromium on PATH
-    python -m tests.long.check_clients
+    pip install langchain-openai 'pydantic-ai-slim[openai,anthropic]' litellm openai-agents
+    python -m tests.long.check_clients [--only WORDS]    # with chromium on PATH
 
 A scripted model decides to call tools, and SmolLM2-135M fills in schemas. Nothing but loopback
 is contacted, once that model is downloaded.
 """
 
 import argparse
+import asyncio
 import functools
 import http.server
 import os
@@ -78,22 +79,52 @@ def time() -> str:
     return "Noon!"
 
 
-def langchain_model(server: Server):
+def agents_sdk_tools(server: Server) -> None:
+    """With its defaults: the Responses route, and strict tools."""
+    import agents
+    import openai
+
+    agents.set_tracing_disabled(True)
+    asked = []
+
+    @agents.function_tool(name_override="weather")
+    def forecast(city: Literal["Zürich"]) -> str:  # see `pydantic_ai_tools`
+        asked.append(city)
+        return weather(city)
+
+    async def run() -> None:
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client:
+            agents.set_default_openai_client(client, use_for_tracing=False)
+            agent = agents.Agent("Guide", model="tiny", tools=[forecast])
+            whole = await agents.Runner.run(agent, "Weather and time?")
+            streamed = agents.Runner.run_streamed(agent, "Weather and time?")
+            assert [event async for event in streamed.stream_events()]
+        assert whole.final_output == streamed.final_output == "It is sunny.", whole.new_items
+
+    asyncio.run(run())
+    assert asked == ["Zürich"] * 2, asked
+
+
+def langchain_model(server: Server, **options):
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(base_url=f"{server.url}/v1", api_key=KEY, model="tiny", **SETTINGS)
+    return ChatOpenAI(base_url=f"{server.url}/v1", api_key=KEY, model="tiny", **SETTINGS, **options)
 
 
-def langchain_bind_tools(server: Server) -> None:
+def langchain_bind_tools(server: Server, **options) -> None:
     from langchain_core.messages import ToolMessage
 
-    model = langchain_model(server).bind_tools([weather, time])
+    model = langchain_model(server, **options).bind_tools([weather, time])
     streamed = functools.reduce(lambda a, b: a + b, model.stream("Weather and time?"))
     for answer in (model.invoke("Weather and time?"), streamed):
         calls = [(call["name"], call["args"]) for call in answer.tool_calls]
         assert calls == [("weather", {"city": "Zürich"}), ("time", {})], answer
         results = [ToolMessage("Fine!", tool_call_id=call["id"]) for call in answer.tool_calls]
-        assert model.invoke(["Weather and time?", answer, *results]).content == "It is sunny."
+        assert model.invoke(["Weather and time?", answer, *results]).text == "It is sunny."
+
+
+def langchain_responses_tools(server: Server) -> None:
+    langchain_bind_tools(server, use_responses_api=True)
 
 
 def langchain_with_structured_output(server: Server) -> None:
@@ -121,6 +152,23 @@ def pydantic_ai_tools(server: Server) -> None:
     result = pydantic_ai_agent(server, tools=tools).run_sync("Weather and time?")
     assert result.output == "It is sunny.", result.output
     assert "Fine in Zürich!" in result.all_messages_json().decode()
+
+
+def pydantic_ai_anthropic_tools(server: Server) -> None:
+    from pydantic_ai import Agent
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    async def follow(context, events) -> None:
+        async for _ in events:
+            pass
+
+    for handler in (None, follow):  # with one, it streams
+        provider = AnthropicProvider(base_url=server.url, api_key=KEY)
+        agent = Agent(AnthropicModel("tiny", provider=provider), tools=[weather, time])
+        result = agent.run_sync("Weather and time?", event_stream_handler=handler)
+        assert result.output == "It is sunny.", result.output
+        assert "Fine in Zürich!" in result.all_messages_json().decode()
 
 
 def pydantic_ai_output_type(server: Server) -> None:
@@ -177,7 +225,7 @@ def refuse_other_hosts(event: str, arguments: tuple) -> None:
         raise OSError(f"a client tried to reach {arguments[0]!r}")
 
 
-def main() -> None:
+def main(only: list[str]) -> None:
     os.environ.update(OFFLINE)
     sys.addaudithook(refuse_other_hosts)
     failed = 0
@@ -190,13 +238,18 @@ def main() -> None:
             Server("target", REAL, *flags, "--served-model-name=tiny") as real,
         ):
             for check, *arguments in (
+                (agents_sdk_tools, scripted),
                 (langchain_bind_tools, scripted),
+                (langchain_responses_tools, scripted),
                 (langchain_with_structured_output, real),
                 (pydantic_ai_tools, scripted),
+                (pydantic_ai_anthropic_tools, scripted),
                 (pydantic_ai_output_type, real),
                 (litellm_context_window, real),
                 (chromium_fetch, scripted, pages, allowed, other),
             ):
+                if not any(words in check.__name__ for words in only):
+                    continue
                 try:
                     check(*arguments)
                     print(f"ok      {check.__name__}", flush=True)
@@ -207,5 +260,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="checks with one of these in their name"
+    )
+    main(parser.parse_args().only)

@@ -7,13 +7,18 @@ replaced by any JSON, or the text is damaged.
 import collections
 import json
 
+import pydantic
+from anthropic import types as anthropic
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from openai.types import ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
 from minispec.server.routes.chat import ChatBody
 from minispec.server.routes.completions import CompletionBody
+from minispec.server.routes.messages import MessagesBody
+from minispec.server.routes.responses import ResponsesBody
 from minispec.server.routes.tokenize import DetokenizeBody, TokenizeBody
 
 one = st.sampled_from
@@ -23,6 +28,7 @@ WORDS = [
     "!",
     "#",
     "%",
+    "&",
     "<think>",
     "</think>",
     "<tool_call>",
@@ -59,12 +65,17 @@ SCHEMA = st.recursive(
     one([{}, {"$ref": "#"}, {"$ref": "#/$defs/a"}, {"not": {}}, {"type": "null"}])
     | record({"pattern": REGEX, "maxLength": TOKEN, "format": one(["date", "x"])}, type="string")
     | record({"minimum": st.integers(), "maximum": TOKEN}, type=one(["integer", "number"]))
-    | record(enum=st.lists(ANY, max_size=3)),
+    | record(enum=st.lists(ANY, max_size=3))
+    | st.dictionaries(one(["const", "$ref", "type", "maximum", "pattern", "not"]), ANY, max_size=2),
     lambda inner: (
         record({"minItems": TOKEN, "uniqueItems": FLAG}, type="array", items=inner)
         | st.dictionaries(one(["anyOf", "oneOf", "allOf"]), st.lists(inner, max_size=2), max_size=1)
         | record(
-            {"required": st.lists(NAME, max_size=2), "$defs": record(a=inner)},
+            {"required": st.lists(NAME, max_size=2), "$defs": record(a=inner)}
+            | {
+                "propertyNames": inner,
+                "patternProperties": st.dictionaries(REGEX, inner, max_size=1),
+            },
             type="object",
             properties=st.dictionaries(NAME, inner, max_size=2),
         )
@@ -81,7 +92,8 @@ FORM = st.one_of(
 )
 FUNCTION = record({"description": TEXT, "parameters": SCHEMA, "strict": FLAG}, name=NAME)
 TOOL = record(type="function", function=FUNCTION)
-ARGUMENTS = st.dictionaries(TEXT, ANY, max_size=2).map(json.dumps)
+INPUT = st.dictionaries(TEXT, ANY, max_size=2)
+ARGUMENTS = INPUT.map(json.dumps) | TEXT
 CALL = record(id=TEXT, type="function", function=record(name=NAME, arguments=ARGUMENTS))
 CONTENT = TEXT | st.lists(record(type="text", text=TEXT), max_size=2)
 MESSAGE = st.one_of(
@@ -136,16 +148,75 @@ TOOL_CHOICE = st.one_of(
 )
 CALLING = {"tool_choice": TOOL_CHOICE, "parallel_tool_calls": FLAG}
 CHAT = GENERATION | CONVERSATION | CALLING | {"logprobs": FLAG, "top_logprobs": st.integers(0, 5)}
+CHAT |= {"include_reasoning": FLAG, "add_special_tokens": FLAG}
+
+TRANSLATED = {
+    name: CHAT[name] for name in ResponsesBody.model_fields if name in MessagesBody.model_fields
+}
+ITEM = st.one_of(
+    record(role=one(["user", "system", "developer", "assistant"]), content=CONTENT),
+    record(type="message", role="user", content=st.lists(record(type="input_text", text=TEXT))),
+    record(type="function_call", call_id=TEXT, name=NAME, arguments=ARGUMENTS),
+    record(type="function_call_output", call_id=TEXT, output=CONTENT),
+    record(type="reasoning", summary=st.lists(record(type="summary_text", text=TEXT), max_size=1)),
+)
+ITEMS = TEXT | st.lists(ITEM, min_size=1, max_size=4)
+FLAT_TOOLS = st.lists(FUNCTION.map(lambda f: {"type": "function", **f}), min_size=1, max_size=2)
+RESPONSES = TRANSLATED | {
+    "input": ITEMS,
+    "instructions": TEXT,
+    "max_output_tokens": st.integers(0, 12),
+    "tools": FLAT_TOOLS,
+    "tool_choice": one(["none", "auto", "required"])
+    | record(type="function", name=NAME)
+    | record(type="allowed_tools", mode=one(["auto", "required"]), tools=FLAT_TOOLS),
+    "parallel_tool_calls": FLAG,
+    "text": record(
+        format=record(type=one(["text", "json_object"]))
+        | record({"strict": FLAG, "name": NAME}, type="json_schema", schema=SCHEMA)
+    ),
+    "reasoning": record({"effort": CHAT["reasoning_effort"], "summary": st.just("auto")}),
+    "include": one([[], ["reasoning.encrypted_content"]]),
+    **dict.fromkeys(["previous_response_id", "conversation", "prompt"], one([None] * 5 + ["a"])),
+}
+SAID = record(type="text", text=TEXT)
+USER_BLOCK = SAID | record(
+    {"content": CONTENT, "is_error": FLAG}, type="tool_result", tool_use_id=TEXT
+)
+OWN_BLOCK = SAID | record(type="tool_use", id=TEXT, name=NAME, input=INPUT)
+OWN_BLOCK |= record(type="thinking", thinking=TEXT, signature=TEXT)
+TURN = record(role="user", content=TEXT | st.lists(USER_BLOCK, max_size=2))
+TURN |= record(role="assistant", content=TEXT | st.lists(OWN_BLOCK, max_size=2))
+TURNS = st.lists(TURN, min_size=1, max_size=3)
+OWN_TOOLS = st.lists(
+    record({"strict": FLAG}, name=NAME, input_schema=SCHEMA), min_size=1, max_size=2
+)
+FORMAT = record(type="json_schema", schema=SCHEMA)
+ANTHROPIC = TRANSLATED | {
+    "messages": TURNS,
+    "system": CONTENT,
+    "tools": OWN_TOOLS,
+    "tool_choice": record({"disable_parallel_tool_use": FLAG}, type=one(["auto", "any", "none"]))
+    | record(type="tool", name=NAME),
+    "thinking": record({"budget_tokens": TOKEN}, type=one(["enabled", "disabled", "adaptive"])),
+    "output_config": record({"effort": one(["low", "max"]), "format": FORMAT}),
+    "output_format": FORMAT,
+    "max_tokens": st.integers(0, 12),
+    "stop_sequences": st.lists(TEXT, max_size=2),
+}
 TOKENIZE = MODEL | CONVERSATION | {"prompt": TEXT, "add_special_tokens": FLAG}
 DETOKENIZE = MODEL | {"tokens": TOKENS}
 
 FIELDS = {
     CompletionBody: COMPLETION,
     ChatBody: CHAT,
+    ResponsesBody: RESPONSES,
+    MessagesBody: ANTHROPIC,
     TokenizeBody: TOKENIZE,
     DetokenizeBody: DETOKENIZE,
 }
 SHORT = {"max_tokens": st.integers(1, 12), "stream": FLAG}
+SHORT_RESPONSE = {"max_output_tokens": st.integers(1, 24), "stream": FLAG}
 TOOLS = st.lists(TOOL, min_size=1, max_size=2)
 REQUESTS = [  # the path, what a request starts from, and what may be added
     ("/v1/completions", record(prompt=PROMPT, **SHORT), COMPLETION),
@@ -153,6 +224,9 @@ REQUESTS = [  # the path, what a request starts from, and what may be added
     ("/v1/completions", record(prompt=PROMPT, structured_outputs=FORM, **SHORT), COMPLETION),
     ("/v1/chat/completions", record(messages=MESSAGES, **SHORT), CHAT),
     ("/v1/chat/completions", record(CALLING, messages=MESSAGES, tools=TOOLS, **SHORT), CHAT),
+    ("/v1/responses", record({"tools": FLAT_TOOLS}, input=ITEMS, **SHORT_RESPONSE), RESPONSES),
+    ("/v1/messages", record({"tools": OWN_TOOLS}, messages=TURNS, **SHORT), ANTHROPIC),
+    ("/v1/messages/count_tokens", record(messages=TURNS), ANTHROPIC),
     ("/tokenize", record(messages=MESSAGES) | record(prompt=TEXT), TOKENIZE),
     ("/detokenize", record(tokens=TOKENS), DETOKENIZE),
 ]
@@ -181,10 +255,40 @@ def requests(draw):
     return path, text
 
 
+TYPES = {  # of the clients: a whole answer, and an event
+    "/v1/responses": (Response, pydantic.TypeAdapter(ResponseStreamEvent)),
+    "/v1/messages": (
+        anthropic.Message,
+        pydantic.TypeAdapter(anthropic.RawMessageStreamEvent | anthropic.ErrorResponse),
+    ),
+    "/v1/messages/count_tokens": (anthropic.MessageTokensCount, None),
+}
+LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
+
+
+def typed_events(path, text):
+    """A stream's events, each of which is named, and valid for its client."""
+    events = []
+    for event in text.split("\n\n")[:-1]:
+        name, data = event.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {TYPES[path][1].validate_python(events[-1], strict=True).type}"
+    return events
+
+
 def check_answer(path, response):
     if response.status_code != 200:
         assert response.status_code in (400, 404), response.text
-        assert ErrorObject.model_validate(response.json()["error"], strict=True).message
+        if path.startswith("/v1/messages"):
+            assert anthropic.ErrorResponse.model_validate(response.json()).error.message
+        else:
+            assert ErrorObject.model_validate(response.json()["error"], strict=True).message
+    elif path in TYPES and response.text.startswith("event: "):
+        events = typed_events(path, response.text)
+        errors = [event["error"]["type"] for event in events if event["type"] == "error"]
+        assert errors == ([] if events[-1]["type"] in LAST_EVENTS else ["invalid_request_error"])
+    elif path in TYPES:
+        TYPES[path][0].model_validate(response.json(), strict=True)
     elif response.headers["content-type"].startswith("text/event-stream"):
         *events, end, rest = response.text.split("\n\n")
         assert (end, rest) == ("data: [DONE]", "")

@@ -19,6 +19,7 @@ POISON = "`"
 TEMPLATE = """{% if tools %}<turn>tools: {{ tools | tojson }}{% endif %}
 {%- if reasoning_effort %}<turn>effort: {{ reasoning_effort }}{% endif %}
 {%- for m in messages %}<turn>{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}
+{%- if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}
 {%- for call in m.tool_calls %}[{{ call.function.name }}
 {%- for key, value in call.function.arguments.items() %} {{ key }}={{ value }}{% endfor %}]
 {%- endfor %}{% endfor %}
@@ -34,6 +35,8 @@ SCRIPTS = {
     "!": ["It is", " sunny."],
     "#": ["<tool_", 'call>\n{"name": "weather", oops}', "\n</tool_call>"],
     "%": [PYTHON_TAG, '{"name": "weather", "param', 'eters": {"city": "Oslo"}}'],
+    "&": ["<tool_call>\n<fun", "ction=weather>\n<parameter=city>\nSan ", "José", "\n</parameter>"]
+    + ["\n</function>\n</tool_call>"],
     "~": ["So far", " so good", POISON],
 }
 
@@ -47,6 +50,7 @@ FLAGS = {
         "--spec-method=ngram",
     ],
     "llama3_json": [*AUTO, "--tool-call-parser=llama3_json"],
+    "qwen3_xml": [*AUTO, "--tool-call-parser=qwen3_xml"],
 }
 
 

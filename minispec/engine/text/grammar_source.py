@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from llguidance import regex_to_lark
 
 from minispec.api.params import JSON_ON_ONE_LINE, JSON_WHITESPACE, THOUGHT_TAGS, StructuredOutputs
+from minispec.engine.text.grammar_schema import restate, subschemas
 from minispec.engine.text.grammar_trial import GrammarError
 
 if TYPE_CHECKING:  # it imports torch, which `bench plan` and `--help` do without
@@ -16,10 +17,6 @@ if TYPE_CHECKING:  # it imports torch, which `bench plan` and `--help` do withou
 MAX_SOURCE_BYTES = 2**19
 OPEN, CLOSE = THOUGHT_TAGS
 GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
-
-# JSON Schema's keywords that hold a schema or a list of them, and those that hold them by name.
-NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-NAMING = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class TokenNames(Protocol):
@@ -96,31 +93,21 @@ def _schema(wanted: StructuredOutputs) -> dict[str, Any]:
     given = {"type": "object"} if wanted.json is None else wanted.json
     text = given if isinstance(given, str) else json.dumps(dict(given))
     check_size(len(text))
-    schema = json.loads(text.removeprefix("\ufeff"))  # a copy, which is ours to change
+    schema = json.loads(text.removeprefix("\ufeff"))
     if not isinstance(schema, dict):
         raise GrammarError("a schema must be a JSON object")
-    if wanted.disable_additional_properties:
-        _close_objects(schema)
+    try:
+        schema = restate(schema)
+    except ValueError as error:
+        raise GrammarError(str(error)) from None
+    for each in subschemas(schema) if wanted.disable_additional_properties else ():
+        if "properties" in each or "patternProperties" in each:
+            each.setdefault("additionalProperties", False)
     if wanted.disable_any_whitespace:
         return schema | {"x-guidance": JSON_ON_ONE_LINE}
     if wanted.whitespace_pattern is not None:
         return schema | {"x-guidance": {"whitespace_pattern": wanted.whitespace_pattern}}
     return {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}} | schema
-
-
-def _close_objects(schema: Any) -> None:
-    """Where a schema lists properties and is silent on others, forbid the others."""
-    if isinstance(schema, list):
-        for each in schema:
-            _close_objects(each)
-    elif isinstance(schema, dict):
-        for keyword, value in schema.items():
-            if keyword in NESTING:
-                _close_objects(value)
-            elif keyword in NAMING and isinstance(value, dict):
-                _close_objects(list(value.values()))
-        if "properties" in schema or "patternProperties" in schema:
-            schema.setdefault("additionalProperties", False)
 
 
 def _after_thought(thought: str, tokenizer: "Tokenizer", end_tokens: Collection[int]) -> str:

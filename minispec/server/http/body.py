@@ -14,7 +14,8 @@ from minispec.server.http.limits import MAX_FIELD_BYTES
 MAX_VALUES = 2**18  # strings, keys, arrays and objects; a number takes little room
 MAX_NESTING = 32
 MAX_SCHEMA_NESTING = 64  # a schema takes two levels or more for each that it describes
-SCHEMA_FIELDS = (b'"tools"', b'"response_format"', b'"structured_outputs"')
+SCHEMA_FIELDS: tuple[bytes, ...] = (b'"tools"', b'"response_format"', b'"structured_outputs"')
+SCHEMA_FIELDS += (b'"text"', b'"output_config"', b'"output_format"')
 
 # These two read JSON whose escaped quotes and backslashes are masked.
 STRING_OR_BRACKET = re.compile(rb'"[^"]*"?|[][{}]')
@@ -55,7 +56,7 @@ class Body(BaseModel):
     # Fields that cannot change an answer.
     ignored: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-        | {"priority", "prediction", "cache_control", "provider_specific_fields"}
+        | {"priority", "prediction", "cache_control", "provider_specific_fields", "verbosity"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     # Fields that a schema may lack, with the values that ask for nothing.
@@ -68,12 +69,16 @@ class Body(BaseModel):
         "function_call": ["none", "auto"],
         "response_format": [{"type": "text"}],
         "modalities": [["text"]],
-        "verbosity": ["medium"],
         "suffix": [""],
         "use_beam_search": [False],
         "length_penalty": [1],
         "bad_words": [[]],
         "annotations": [[]],
+        "spaces_between_special_tokens": [True],
+        "routed_experts_prompt_start": [0],
+        "mm_payload": ["tensors"],
+        **dict.fromkeys(["echo", "return_tokens_as_token_ids", "return_token_offsets"], [False]),
+        **dict.fromkeys(["return_weight_versions", "return_prompt_text"], [False]),
     }
 
     @classmethod
@@ -81,6 +86,10 @@ class Body(BaseModel):
         data = _decode(body)
         if not isinstance(data, dict):
             raise RequestError("the body must be a JSON object")
+        return cls.of(data)
+
+    @classmethod
+    def of(cls, data: Json) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:

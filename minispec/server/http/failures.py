@@ -1,4 +1,4 @@
-"""Writes an error in OpenAI's format."""
+"""Writes an error in OpenAI's format, or in Anthropic's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,10 @@ STATUS = {RequestError: 400, OverloadedError: 429, UnavailableError: 503}
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 TOO_LONG = "this model's maximum context length is exceeded"  # LiteLLM looks for these words
+
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 503: "overloaded_error"}
+ANTHROPIC_TYPES |= {**TYPES, 500: "api_error"}
 
 
 class FieldError(RequestError):
@@ -53,6 +57,17 @@ def error_body(
     code = code or CODES.get(status, str(status))
     error = {"message": message, "type": kind, "param": param, "code": code, "status": status}
     return {"error": error}
+
+
+def for_path(path: str, body: dict[str, Any]) -> dict[str, Any]:
+    """An error's body, in the format of the route that was asked."""
+    if not path.startswith(ANTHROPIC_PATH):
+        return body
+    error = body["error"]
+    kind = ANTHROPIC_TYPES.get(error["status"], "invalid_request_error")
+    too_long = error["code"] == "context_length_exceeded"
+    message = "prompt is too long: " * too_long + error["message"]  # agents look for these words
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def body_of(error: Exception) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minispec.server.http.failures import error_body
-from minispec.server.http.responses import error_response, json_response
+from minispec.server.http.responses import error_response
 
 State = Literal["loading", "ok", "draining", "dead"]
 REFUSALS = {
@@ -41,9 +41,7 @@ class Gate:
         state = self.state
         if self._app and (state == "ok" or path == "/metrics"):
             return self._app
-        refusal = json_response({"status": state, **error_body(503, REFUSALS[state])}, 503)
-        refusal.headers["Retry-After"] = "1"
-        return refusal
+        return error_response(path, error_body(503, REFUSALS[state]), status=state)
 
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
@@ -55,7 +53,7 @@ def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
             await app(scope, receive, send)
         else:
             message = "this page's origin is not among the server's --allowed-origins"
-            await error_response(403, message)(scope, receive, send)
+            await error_response(scope["path"], error_body(403, message))(scope, receive, send)
 
     if not origins:
         return guarded

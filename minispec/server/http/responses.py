@@ -10,7 +10,7 @@ from starlette.types import Message, Send
 from minispec.api.errors import MinispecError
 from minispec.api.outputs import RequestOutput
 from minispec.server.http.backend import HttpJob
-from minispec.server.http.failures import body_of, error_body, status_of
+from minispec.server.http.failures import for_path, status_of
 from minispec.server.http.pools import ThreadPools, take_slice
 from minispec.server.http.traffic import Visit
 
@@ -39,13 +39,10 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_response(status: int, message: str) -> Response:
-    return json_response(error_body(status, message), status)
-
-
-def failure_response(error: Exception) -> Response:
-    response = json_response(body_of(error), status_of(error))
-    if response.status_code == 429:
+def error_response(path: str, body: dict[str, Any], **beside: Any) -> Response:
+    """`body` is in OpenAI's format."""
+    response = json_response(beside | for_path(path, body), body["error"]["status"])
+    if response.status_code in (429, 503):
         response.headers["Retry-After"] = "1"
     return response
 

@@ -1,6 +1,8 @@
 """The routes, and the API key that guards them."""
 
+import contextlib
 import functools
+import logging
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -8,7 +10,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from minispec.api.errors import MinispecError
+from minispec.api.errors import MinispecError, RequestError
 from minispec.api.version import version
 from minispec.config import ServerConfig
 from minispec.server.http import limits
@@ -17,11 +19,15 @@ from minispec.server.http.backend import Backend
 from minispec.server.http.body import Json
 from minispec.server.http.budget import MB, Budget, Claim
 from minispec.server.http.exchange import Exchange
+from minispec.server.http.failures import body_of, error_body
 from minispec.server.http.pools import ThreadPools
-from minispec.server.http.responses import error_response, failure_response, json_response
+from minispec.server.http.responses import error_response, json_response
 from minispec.server.http.traffic import visit_of
-from minispec.server.routes import chat, completions, models, tokenize
+from minispec.server.routes import chat, completions, messages, models, responses, tokenize
 from minispec.server.routes.common.served import ServedModel
+from minispec.server.routes.parsers.tool_grammar import parser_for
+
+log = logging.getLogger(__name__)
 
 Get = Callable[..., Json]  # of the served model and the path's parameters
 Post = Callable[[ServedModel, bytes, Claim], GenerationRequest | bytes]  # it runs in a thread
@@ -36,12 +42,16 @@ GET: dict[str, Get] = {
 POST: dict[str, Post] = {
     "/v1/completions": completions.complete,
     "/v1/chat/completions": chat.complete,
+    "/v1/responses": responses.create,
+    "/v1/messages": messages.create,
+    "/v1/messages/count_tokens": messages.count_tokens,
     "/tokenize": tokenize.tokenize,
     "/detokenize": tokenize.detokenize,
 }
 
 
 def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
+    _check_parser(backend, config.tool_call_parser)
     api = Api(backend, config)
     app = FastAPI(title="minispec", openapi_url=None)
     for kind in (MinispecError, HTTPException, ClientDisconnect, Exception):
@@ -82,12 +92,18 @@ class Api:
     async def authenticate(self, request: Request) -> None:
         request.state.tenant = ""
         if keys := self.config.api_keys:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            token = given.encode("latin-1")
-            matches = [secrets.compare_digest(token, key.encode()) for key in keys]
-            if scheme.lower() != "bearer" or not any(matches):
+            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+            tokens = bearer * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+            matches = [
+                sum(
+                    secrets.compare_digest(token.encode("latin-1"), key.encode())
+                    for token in tokens
+                )
+                for key in keys
+            ]
+            if not any(matches):
                 raise HTTPException(401, "the API key is missing or wrong")
-            request.state.tenant = self.tenants[matches.index(True)]
+            request.state.tenant = self.tenants[matches.index(max(matches))]
 
     async def health(self) -> Response:
         return json_response(self.backend.health())
@@ -113,13 +129,27 @@ class Api:
         return endpoint
 
 
-async def _report(_: Request, error: Exception) -> Response:
+async def _report(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = error_response(error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
-    if isinstance(error, MinispecError):
-        return failure_response(error)
-    if isinstance(error, ClientDisconnect):
-        return error_response(400, "the client left before its body was complete")
-    return error_response(500, "internal error; the server's log has the cause")
+        body = error_body(error.status_code, error.detail)
+    elif isinstance(error, MinispecError):
+        body = body_of(error)
+    elif isinstance(error, ClientDisconnect):
+        body = error_body(400, "the client left before its body was complete")
+    else:
+        body = error_body(500, "internal error; the server's log has the cause")
+    response = error_response(request.scope["path"], body)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+def _check_parser(backend: Backend, parser: str | None) -> None:
+    with contextlib.suppress(RequestError):  # the model has no tokenizer
+        fitting = parser and parser_for(backend.tokenizer.info()["chat_template"])
+        if fitting and fitting != parser:
+            log.warning(
+                "the chat template asks for tool calls in another format than %s's, so they may "
+                "come back as text; use --tool-call-parser %s",
+                parser,
+                fitting,
+            )

@@ -1,8 +1,8 @@
-"""OpenAI's /v1/chat/completions."""
+"""OpenAI's /v1/chat/completions. The other chat formats are translated into its `ChatBody`."""
 
 import itertools
 import secrets
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -19,16 +19,18 @@ from minispec.server.http.backend import TextCodec
 from minispec.server.http.body import MAX_VALUES, SMALL, Body, Items, Json, at_most
 from minispec.server.http.budget import Claim
 from minispec.server.http.failures import FieldError, naming_fields
+from minispec.server.http.responses import AnswerWriter
 from minispec.server.routes.common import logprobs
 from minispec.server.routes.common.logprobs import Scores, Spellings
 from minispec.server.routes.common.render import Cursor, Renderer
 from minispec.server.routes.common.sampling import NumLogprobs, SamplingBody
 from minispec.server.routes.common.served import ServedModel
-from minispec.server.routes.parsers.calls import Call, CallSplitter
+from minispec.server.routes.parsers.answer import TOKENS_AT_ONCE, AnswerReader
+from minispec.server.routes.parsers.calls import Part
 from minispec.server.routes.parsers.reasoning import ReasoningSplitter, thought_state
 from minispec.server.routes.parsers.tool_grammar import Function, FunctionName, ToolUse
 
-TOKENS_PER_PIECE = 1024  # whose text is searched for tags
+NewReader = Callable[[], AnswerReader]
 
 
 class Tool(Body):
@@ -146,6 +148,8 @@ class ChatBody(SamplingBody, Conversation):
     top_logprobs: NumLogprobs = 0
     tool_choice: ToolChoice = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    add_special_tokens: bool = False
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -174,7 +178,14 @@ class ChatBody(SamplingBody, Conversation):
 
 def complete(served: ServedModel, data: bytes, claim: Claim) -> GenerationRequest:
     claim.queue(1)  # so that a full queue refuses it unparsed
-    body = ChatBody.parse(data)
+    body, codec = ChatBody.parse(data), served.backend.tokenizer
+    details = served.config.enable_prompt_tokens_details
+    return generate(served, body, lambda new: ChatRenderer(body, served.name, codec, new, details))
+
+
+def generate(
+    served: ServedModel, body: ChatBody, new_writer: Callable[[NewReader], AnswerWriter]
+) -> GenerationRequest:
     served.check_name(body.model)
     served.check_logprobs(top_logprobs=body.top_logprobs, prompt_logprobs=body.prompt_logprobs)
     codec, parser = served.backend.tokenizer, served.config.reasoning_parser
@@ -183,9 +194,8 @@ def complete(served: ServedModel, data: bytes, claim: Claim) -> GenerationReques
     thought = thought_state(parser, text, begun) if parser else None
 
     form, form_field = body.form(), body.form_field
-    answer = body.response_format.schema_of_answer()
-    if use and (grammar := use.grammar(answer, codec, may_think=thought == "optional")):
-        form, form_field = {"grammar": grammar}, "tools"
+    if use and use.has_grammar:
+        form, form_field = {"grammar": use.grammar(codec, thought == "optional")}, "tools"
     if form is not None and parser:
         form = {"thought": thought, **form}
     overrides: Json = {"structured_outputs": form, "thought": thought}
@@ -193,14 +203,15 @@ def complete(served: ServedModel, data: bytes, claim: Claim) -> GenerationReques
         overrides["kept_special_tokens"] = use.tags
     params = body.params(served.backend.sampling_defaults, **overrides)
 
-    def new_builder() -> MessageBuilder:
-        thoughts = ReasoningSplitter(parser, text, begun) if parser else None
-        return MessageBuilder(thoughts, use.splitter() if use else None)
+    new_splitter = use.splitters() if use else lambda: None
 
-    prompt = {"prompt": text, "add_special_tokens": False, **body.prompt_options()}
-    details = served.config.enable_prompt_tokens_details
-    renderer = ChatRenderer(body, served.name, codec, new_builder, details)
-    return GenerationRequest([prompt], params, renderer, body.stream, "messages", form_field)
+    def new_reader() -> AnswerReader:
+        thoughts = ReasoningSplitter(parser, text, begun) if parser else None
+        return AnswerReader(thoughts, new_splitter(), body.include_reasoning)
+
+    prompt = {"prompt": text, "add_special_tokens": body.add_special_tokens}
+    prompts, writer = [prompt | body.prompt_options()], new_writer(new_reader)
+    return GenerationRequest(prompts, params, writer, body.stream, "messages", form_field)
 
 
 def tool_use(body: ChatBody, config: ServerConfig) -> ToolUse | None:
@@ -226,53 +237,9 @@ def tool_use(body: ChatBody, config: ServerConfig) -> ToolUse | None:
     if unknown := names.keys() - functions.keys():
         raise FieldError("tool_choice", f"{min(unknown)!r} is not among the tools")
     parallel = body.parallel_tool_calls and not choice.single
-    tagged = config.tool_call_parser == "hermes"
     allowed = [functions[name] for name in names]
-    return ToolUse(allowed, len(allowed) < len(functions), required, parallel, tagged)
-
-
-class MessageBuilder:
-    """Sorts the text of one choice into reasoning, content and tool calls."""
-
-    def __init__(self, thoughts: ReasoningSplitter | None, calls: CallSplitter | None) -> None:
-        self.num_calls = 0  # taken so far
-        self._thought_splitter = thoughts
-        self._call_splitter = calls
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
-        self._calls: list[Call] = []
-
-    def feed(self, text: str, last: bool) -> None:
-        if self._thought_splitter:
-            reasoning, text = self._thought_splitter.feed(text, last)
-            self._reasoning.append(reasoning)
-        if self._call_splitter:
-            text, calls = self._call_splitter.feed(text, last)
-            self._calls += calls
-        self._content.append(text)
-
-    def take(self, streaming: bool) -> Json:
-        """The fields of a message or a delta, with all that has become certain since the last."""
-        content = "".join(self._content)
-        # A message of nothing but calls has no content, and a stream may yet turn out to be one.
-        calling = self._call_splitter if streaming else self._calls
-        fields: Json = {"content": content or (None if calling else "")}
-        if self._thought_splitter:
-            fields["reasoning"] = fields["reasoning_content"] = "".join(self._reasoning) or None
-        if self._calls:
-            fields["tool_calls"] = [self._describe(call, streaming) for call in self._calls]
-        self._reasoning, self._content, self._calls = [], [], []
-        return fields
-
-    def _describe(self, call: Call, streaming: bool) -> Json:
-        function = {"name": call.name, "arguments": call.arguments}
-        entry: Json = {"index": self.num_calls} if streaming else {}
-        self.num_calls += 1
-        return entry | {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": function,
-        }
+    narrowed, answer = len(allowed) < len(functions), body.response_format.schema_of_answer()
+    return ToolUse(allowed, narrowed, required, parallel, config.tool_call_parser, answer)
 
 
 class ChatRenderer(Renderer):
@@ -281,32 +248,66 @@ class ChatRenderer(Renderer):
         body: ChatBody,
         model: str,
         codec: TextCodec,
-        new_builder: Callable[[], MessageBuilder],
+        new_reader: NewReader,
         shows_cached_tokens: bool = True,
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, "chatcmpl", kind, model, codec, shows_cached_tokens)
         self._body = body
-        self._builders: dict[int, MessageBuilder] = defaultdict(new_builder)
+        self._readers: dict[int, AnswerReader] = defaultdict(new_reader)
+        self._num_calls: Counter[int] = Counter()  # of each choice, so far
 
     def _write(self, cursor: Cursor, new: range) -> Generator[bytes, None, Json]:
-        body, output, builder = self._body, cursor.output, self._builders[cursor.index]
-        start = new.start
-        while new.stop - start > TOKENS_PER_PIECE:
-            builder.feed("".join(output.pieces[start : start + TOKENS_PER_PIECE]), last=False)
-            start += TOKENS_PER_PIECE
-            yield b""
-        builder.feed("".join(output.pieces[start : new.stop]), last=cursor.done)
-        message = builder.take(body.stream)
+        body, output, reader = self._body, cursor.output, self._readers[cursor.index]
+        parts: list[Part] = []
+        for batch in reader.read(output.pieces, new, cursor.done):
+            if len(new) > TOKENS_AT_ONCE:
+                yield b""
+            parts += batch
+        message = self._message(cursor.index, reader, parts)
         if new.start == 0:
             message = {"role": "assistant", **message, "refusal": None}
         fields: Json = {"delta" if body.stream else "message": message, "logprobs": None}
         if output.logprobs is not None:
             scored = Scores(output.token_ids, output.logprobs, new)
             fields["logprobs"] = _logprobs(scored, body.top_logprobs, self._spellings)
-        if cursor.done and output.finish_reason == "stop" and builder.num_calls:
+        if cursor.done and output.finish_reason == "stop" and self._num_calls[cursor.index]:
             fields["finish_reason"] = "tool_calls"
         return fields
+
+    def _message(self, index: int, reader: AnswerReader, parts: list[Part]) -> Json:
+        """The fields of a message, or of a delta."""
+        streaming, calls = self._body.stream, self._calls(index, parts)
+        content, reasoning = (
+            "".join([part.text for part in parts if part.kind == kind])
+            for kind in ("text", "reasoning")
+        )
+        # A message of nothing but calls has no content, and a stream may yet turn out to be one.
+        calling = reader.calls if streaming else calls
+        fields: Json = {"content": content or (None if calling else "")}
+        if reader.thoughts:
+            fields["reasoning"] = fields["reasoning_content"] = reasoning or None
+        return fields | {"tool_calls": calls} if calls else fields
+
+    def _calls(self, index: int, parts: list[Part]) -> list[Json]:
+        calls: dict[int, Json] = {}
+        for kind, text in parts:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                calls[self._num_calls[index]] = {**call, "function": function}
+                self._num_calls[index] += 1
+            elif kind == "arguments":
+                last = calls.setdefault(self._num_calls[index] - 1, {"function": {"arguments": ""}})
+                last["function"]["arguments"] += text
+        if self._body.stream:
+            return [{"index": number, **call} for number, call in calls.items()]
+        return list(calls.values())
+
+    def _usage(self) -> Json:
+        counts = [reader.reasoning_tokens for reader in self._readers.values() if reader.thoughts]
+        details = {"completion_tokens_details": {"reasoning_tokens": sum(counts)}} if counts else {}
+        return super()._usage() | details
 
     def _beside_choices(self) -> Json:
         return self._about_prompt(self._results[0])  # where vLLM puts a chat's

@@ -29,11 +29,15 @@ def tokenize(served: ServedModel, data: bytes, claim: Claim) -> bytes:
         raise RequestError("give either prompt or messages")
     text = body.render(backend.tokenizer)[0] if body.prompt is None else body.prompt
     special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-    size = limits.check_text(text, backend.max_model_len)
-    claim.resize(claim.bytes + costs.TOKENIZING_BYTE * size)
-    tokens = backend.tokenizer.encode(text, special)
+    tokens = encode(served, text, special, claim)
     answer = {"count": len(tokens), "max_model_len": backend.max_model_len, "tokens": tokens}
     return msgspec.json.encode(answer)
+
+
+def encode(served: ServedModel, text: str, add_special_tokens: bool, claim: Claim) -> list[int]:
+    size = limits.check_text(text, served.backend.max_model_len)
+    claim.resize(claim.bytes + costs.TOKENIZING_BYTE * size)
+    return served.backend.tokenizer.encode(text, add_special_tokens)
 
 
 def detokenize(served: ServedModel, data: bytes, claim: Claim) -> bytes:

@@ -146,5 +146,5 @@ def test_a_models_max_new_tokens_is_the_default_of_chats_only():
 def test_without_a_parser_only_a_forced_call_works():
     with pytest.raises(FieldError, match="--enable-auto-tool-choice and --tool-call-parser"):
         tool_use(chat(tools=tools()), ServerConfig())
-    splitter = tool_use(chat(tools=tools(), tool_choice="required"), ServerConfig()).splitter()
-    assert splitter.feed('{"name": "f0", "parameters": {}}', True)[1][0].name == "f0"
+    splitter = tool_use(chat(tools=tools(), tool_choice="required"), ServerConfig()).splitters()()
+    assert splitter.feed('{"name": "f0", "parameters": {}}', True)[0] == ("call", "f0")

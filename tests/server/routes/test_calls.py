@@ -17,6 +17,7 @@ from minispec.engine.text.tokenizer import Tokenizer
 from minispec.server.routes.chat import ChatBody, tool_use
 from minispec.server.routes.parsers.calls import BareJson, Hermes
 from minispec.server.routes.parsers.reasoning import ReasoningSplitter
+from minispec.server.routes.parsers.xml_calls import Qwen3Coder, Signature
 from tests.support.scripted import save_scripted
 
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -29,12 +30,34 @@ def tagged(text):
 
 
 def split(kind, pieces):
-    splitter = kind({"f", "g"})
-    parts = [splitter.feed(piece, False) for piece in pieces] + [splitter.feed("", True)]
-    calls = [(call.name, call.arguments) for _, found in parts for call in found]
-    return "".join(text for text, _ in parts), calls
+    splitter, text, calls = kind({"f", "g"}), "", []
+    for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
+        for part in splitter.feed(piece, last):
+            if part.kind == "text":
+                text += part.text
+            elif part.kind == "call":
+                calls.append((part.text, ""))
+            else:
+                calls[-1] = calls[-1][0], calls[-1][1] + part.text
+    return text, calls
 
 
+def Coder(names):  # noqa: N802
+    types = {"s": {"string"}, "n": {"number"}, "o": {"string", "null"}, "l": {"array"}}
+    return Qwen3Coder(dict.fromkeys(names, Signature(types)), Qwen3Coder.tags(sorted(names)))
+
+
+def xml(name="f", **arguments):
+    values = [f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()]
+    return f"<function={name}>\n{''.join(values)}</function>"
+
+
+def call(**arguments):
+    return "f", json.dumps(arguments, ensure_ascii=False)
+
+
+KINDS = [Hermes, BareJson, Coder]
+CODE = ' if a < b:\n\t"é\\" </tool_call> </param\n'
 TRICKY = r'{"s": "} \" </tool_call> \\", "n": 1e400}'
 
 
@@ -50,6 +73,44 @@ TRICKY = r'{"s": "} \" </tool_call> \\", "n": 1e400}'
         (Hermes, tagged(f'{{"name": "f", "arguments": {TRICKY}}}'), "", [("f", TRICKY)]),
         (Hermes, tagged('{"name": "f}') + tagged(G), tagged('{"name": "f}'), [CALL_G]),
         (Hermes, f"{tagged(F)} <tool", " <tool", [CALL_F]),
+        (Hermes, tagged('{"name": "f", "arguments": "{\\"a\\": 1}"}'), "", [CALL_F]),
+        (Hermes, tagged('{"name": "g", "arguments": null}'), "", [CALL_G]),
+        (Hermes, tagged('{"name": "g", "arguments": ""}'), "", [CALL_G]),
+        (
+            Hermes,
+            tagged(F[:-1]) + tagged(F + "}") + tagged(F[:-1] + ', "id": 1}'),
+            "",
+            [CALL_F] * 3,
+        ),
+        (Hermes, tagged(F)[:-4], "", [CALL_F]),
+        (Hermes, '<tool_call>\n{"name": "f", "arguments": {"a": "b', "", [("f", '{"a": "b')]),
+        (Hermes, tagged(F[:-2]) + tagged(G), "", [("f", '{"a": 1\n'), CALL_G]),
+        (Hermes, tagged(F + G), "}" + G + "\n</tool_call>", [CALL_F]),
+        (Coder, f"Well.\n\n{tagged(xml(s=CODE, n=5))}\n", "Well.", [call(s=CODE, n=5)]),
+        (Coder, tagged(xml("g")) + "\n" + tagged(F) + " So", " So", [CALL_G, CALL_F]),
+        (Coder, tagged(xml(s=5, o=5, n="five")), "", [call(s="5", o="5", n="five")]),
+        (Coder, tagged(xml(s="null", o=None, x=True)), "", [call(s="null", o=None, x=True)]),
+        (
+            Coder,
+            tagged(xml(s="", x="[a, b] c", y="a b c d")),
+            "",
+            [call(s="", x="[a, b] c", y="a b c d")],
+        ),
+        (Coder, tagged(xml(l='[{"a": 1}]', s='{"a": 1}')), "", [call(l=[{"a": 1}], s='{"a": 1}')]),
+        (Coder, f"Now:\n{xml(n=1)}\n</tool_call>", "Now:", [call(n=1)]),
+        (
+            Coder,
+            tagged(xml(n=1) + "\n" + xml("h")),
+            "\n" + xml("h") + "\n</tool_call>",
+            [call(n=1)],
+        ),
+        (Coder, tagged(xml("h")), "", [("h", "{}")]),
+        (Coder, tagged(xml(n=1, s="a").replace("</parameter>\n", "")), "", [call(n=1, s="a")]),
+        (Coder, tagged(xml(n=1, s="a").replace("\n", "")), "", [call(n=1, s="a")]),
+        (Coder, tagged(xml(n=1).replace("</function>", "")), "", [call(n=1)]),
+        (Coder, "<tool_call><function=f><parameter=s>\nsome tex", "", [("f", '{"s": "some tex')]),
+        (BareJson, '{"name": "g", "parameters": null}', "", [CALL_G]),
+        (BareJson, F[:-2], "", [("f", '{"a": 1')]),
         (BareJson, f" {G}\n", "", [CALL_G]),
         (BareJson, f"<|python_tag|>{F}; {G}", "", [CALL_F, CALL_G]),
         (BareJson, f'{{"name": "f", "parameters": {TRICKY}}} Done', " Done", [("f", TRICKY)]),
@@ -62,7 +123,22 @@ def test_calls_come_apart_from_text_wherever_it_is_cut(kind, text, content, call
     assert split(kind, text) == (content, calls)
 
 
-@pytest.mark.parametrize("kind", [Hermes, BareJson])
+@pytest.mark.parametrize(
+    ("kind", "start", "sent"),
+    [
+        (Hermes, '<tool_call>\n{"name": "f", "arguments": {"s": "', '{"s": "'),
+        (BareJson, '{"name": "f", "parameters": {"s": "', '{"s": "'),
+        *((Coder, f"<tool_call>\n<function=f>\n<parameter={k}>\n", f'{{"{k}": "') for k in "sox"),
+        (Coder, '<tool_call>\n<function=f>\n<parameter=l>\n["', '{"l": ["'),
+    ],
+)
+def test_the_name_comes_first_and_then_the_arguments_as_they_arrive(kind, start, sent):
+    splitter = kind({"f"})
+    assert splitter.feed(start + "A long", False) == [("call", "f"), ("arguments", sent + "A long")]
+    assert splitter.feed(" text", False) == [("arguments", " text")]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -76,9 +152,11 @@ def test_calls_come_apart_from_text_wherever_it_is_cut(kind, text, content, call
         " \n" + tagged("{oops}") + " ",
         tagged('{"name": "f", "arguments": [1]}'),
         tagged('{"name": 5}'),
-        tagged(F + F),
-        '<tool_call>\n{"name": "f", "arguments": {"a": ',
-        tagged('{"name": "f", "arguments": {"a": ' + "[" * 5000 + "]" * 5000 + "}}"),
+        tagged('{"name": "f", "arguments": "[1]"}'),
+        '<tool_call>\n{"name": "f", "argum',
+        "Write <function=h> or </tool_call>, <function=",
+        tagged("<function=>"),
+        tagged('{"arguments": {"a": ' + "[" * 5000 + "]" * 5000 + '}, "name": "f"}'),
     ],
     ids=lambda text: text[:40],
 )
@@ -87,14 +165,15 @@ def test_what_is_no_call_comes_back_as_it_was(kind, text):
 
 
 FRAGMENTS = [F, G, "<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"]
-FRAGMENTS += [*'<>{}"\\;\n é', "<tool", "</th"]
+FRAGMENTS += [*'<>{}"\\;\n é', "<tool", "</th", F[:-4], xml(s="a"), "<function=f>", "</function>"]
+FRAGMENTS += ["<parameter=s>", "<parameter=x>", "</parameter>"]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), st.data())
 def test_no_cutting_changes_the_result(text, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    for kind in (Hermes, BareJson):
+    for kind in KINDS:
         assert split(kind, pieces) == split(kind, [text])
     for parser in ("qwen3", "deepseek_r1"):
         splitter = ReasoningSplitter(parser, "")
@@ -103,10 +182,11 @@ def test_no_cutting_changes_the_result(text, data):
         assert joined == ReasoningSplitter(parser, "").feed(text, True)
 
 
-@pytest.mark.parametrize("kind", [Hermes, BareJson])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("start", "repeated"),
-    [("", " "), ("", "<tool_"), ("<tool_call>", "}>"), ('{"a": "', "}"), ("", F)],
+    [("", " "), ("", "<tool_"), ("<tool_call>", "}>"), ('{"a": "', "}"), ("", F)]
+    + [("<tool_call>{", "{}"), ("<function=f><parameter=x>[", "1,")],
 )
 def test_the_work_is_linear(kind, start, repeated):
     """It is counted as the memory that is taken on the way, which copying the text again costs."""
@@ -195,7 +275,7 @@ def test_what_a_grammar_allows(codec, vocabulary, parser, fields, allowed, refus
     request = {"messages": [{"role": "user"}], "tools": [STRICT_F, ONLY_G], **fields}
     body = ChatBody.parse(json.dumps(request).encode())
     use = tool_use(body, ServerConfig(tool_call_parser=parser, enable_auto_tool_choice=True))
-    grammar = use.grammar(body.response_format.schema_of_answer(), codec)
+    grammar = use.grammar(codec)
 
     def accepts(output):
         if isinstance(output, list):
@@ -212,7 +292,7 @@ def test_what_a_grammar_allows(codec, vocabulary, parser, fields, allowed, refus
 def test_a_tag_that_is_spelled_out_does_not_evade_strict(codec, vocabulary):
     request = {"messages": [{"role": "user"}], "tools": [STRICT_F]}
     config = ServerConfig(tool_call_parser="hermes", enable_auto_tool_choice=True)
-    grammar = tool_use(ChatBody.parse(json.dumps(request).encode()), config).grammar(None, codec)
+    grammar = tool_use(ChatBody.parse(json.dumps(request).encode()), config).grammar(codec)
     for call, valid in ((F, True), (BAD_F, False)):
         pieces = ["So: <tool", f"_call>\n{call}\n</tool_call>"]
         tokens = [token for piece in pieces for token in codec.encode(piece, False)]
@@ -225,7 +305,7 @@ def matcher_of(codec, vocabulary, parser, may_think=False, **fields):
     """Whether the request's grammar takes a whole output."""
     body = ChatBody.parse(json.dumps({"messages": [{"role": "user"}], **fields}).encode())
     use = tool_use(body, ServerConfig(tool_call_parser=parser, enable_auto_tool_choice=True))
-    start = llguidance.LLMatcher(vocabulary, use.grammar(None, codec, may_think), log_level=0)
+    start = llguidance.LLMatcher(vocabulary, use.grammar(codec, may_think), log_level=0)
     assert not start.is_error(), start.get_error()
 
     def accepts(output):

@@ -9,8 +9,9 @@ from minispec.api.outputs import CompletionOutput, GenerationError, Logprob, Req
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.text.detokenize import Detokenizer
 from minispec.engine.text.tokenizer import Tokenizer
-from minispec.server.routes.chat import ChatBody, ChatRenderer, MessageBuilder
+from minispec.server.routes.chat import ChatBody, ChatRenderer
 from minispec.server.routes.completions import CompletionBody, CompletionRenderer
+from minispec.server.routes.parsers.answer import AnswerReader
 from tests.support.models import TURN
 from tests.support.sentencepiece import save_sentencepiece
 
@@ -91,7 +92,7 @@ def test_a_large_answer_is_made_a_little_at_a_time(tokenizer, chat, stream):
     shared = {"stream": stream, "prompt_logprobs": top}
     if chat:
         body = ChatBody(messages=HELLO, logprobs=True, top_logprobs=top, **shared)
-        renderer = ChatRenderer(body, "", tokenizer, lambda: MessageBuilder(None, None))
+        renderer = ChatRenderer(body, "", tokenizer, AnswerReader)
     else:
         body = CompletionBody(prompt="", echo=True, logprobs=top, **shared)
         renderer = CompletionRenderer(body, "", tokenizer)

@@ -128,7 +128,7 @@ def test_llamas_format(ask, servers):
     assert ask("Hi!", server=servers[1], tools=TOOLS).message.content == "It is sunny."
 
 
-def test_a_call_that_does_not_parse_or_is_cut_short_is_content(ask):
+def test_a_call_that_does_not_parse_or_is_cut_before_its_arguments_is_content(ask):
     choice = ask("#", tools=TOOLS)
     assert choice.message.content == '<tool_call>\n{"name": "weather", oops}\n</tool_call>'
     assert (calls_of(choice), choice.finish_reason) == ([], "stop")
@@ -260,7 +260,6 @@ def function(**fields):
 
 
 BROKEN = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
-BAD_CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
 
 
 @pytest.mark.parametrize(
@@ -282,11 +281,6 @@ BAD_CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
         ({"structured_outputs": {"regex": "a"}, "tools": TOOLS}, "structured_outputs", "beside"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "tools"),
         ({"chat_template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs", "eos_token"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]},
-            "messages",
-            "not valid JSON",
-        ),
         ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0]", "tool_call_id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

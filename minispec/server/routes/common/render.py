@@ -68,6 +68,7 @@ class Renderer(ABC):
         self._results: Sequence[RequestOutput] = ()
         self._cursors: list[Cursor] = []
         self._choices_done = 0
+        self._in_first_chunk: Json = {}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
     @property
@@ -76,8 +77,7 @@ class Renderer(ABC):
 
     def whole_pieces(self, results: Sequence[RequestOutput]) -> Iterator[bytes]:
         self._follow(results)
-        usage = self._usage(sum(len(cursor.output.token_ids) for cursor in self._cursors))
-        totals = {"usage": usage, "speculation": self._speculation()}
+        totals = {"usage": self._usage_at_last(), "speculation": self._speculation()}
         yield from pieces.encode(
             {**self._head, "choices": self._all_choices(), **totals, **self._beside_choices()}
         )
@@ -90,10 +90,11 @@ class Renderer(ABC):
             if unwritten is None:
                 continue
             choice = yield from self._choice(cursor, *unwritten)
-            chunk = {**self._head, "choices": [choice]}
+            chunk = {**self._head, "choices": [choice], **self._in_first_chunk}
+            self._in_first_chunk = {}
             if options.include_usage:
                 counting = options.continuous_usage_stats
-                chunk["usage"] = self._usage(self._completion_tokens) if counting else None
+                chunk["usage"] = self._usage() if counting else None
             if self.done:
                 chunk["speculation"] = self._speculation()
             if choice["logprobs"] is None and "prompt_logprobs" not in choice:
@@ -101,8 +102,8 @@ class Renderer(ABC):
             else:
                 yield from _event(chunk)
             if self.done and options.include_usage:
-                usage = self._usage(self._completion_tokens)
-                yield from _event({**chunk, "choices": [], "usage": usage})
+                totals = {"usage": self._usage(), "speculation": chunk["speculation"]}
+                yield from _event({**self._head, "choices": [], **totals})
 
     def end_stream(self, error: MinispecError | None) -> bytes:
         failure = b"".join(_event(body_of(error))) if error else b""
@@ -114,12 +115,11 @@ class Renderer(ABC):
             pairs = [(result, output) for result in results for output in result.outputs]
             self._cursors = [Cursor(index, *pair) for index, pair in enumerate(pairs)]
             self._prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+            if ids := self._beside_choices().get("prompt_token_ids"):
+                self._in_first_chunk = {"prompt_token_ids": ids}
         self._cached_tokens = sum(result.num_cached_tokens for result in results)
         for cursor in self._cursors:
-            if cursor.output.finish_reason == "error":
-                # A grammar is the client's own, so the same request would only fail again.
-                kind = RequestError if cursor.output.grammar_failed else GenerationError
-                raise kind(f"choice {cursor.index} failed: {cursor.output.error}")
+            raise_if_failed(cursor.output, f"choice {cursor.index}")
 
     def _all_choices(self) -> Iterator[bytes]:
         for cursor in self._cursors:
@@ -161,12 +161,16 @@ class Renderer(ABC):
             fields["prompt_logprobs"] = logprobs.array(result.prompt_logprobs or (), top)
         return fields
 
-    def _usage(self, completion_tokens: int) -> Json:
+    def _usage_at_last(self) -> Iterator[bytes]:
+        """Once the choices before it are written, which counts their tokens."""
+        yield msgspec.json.encode(self._usage())
+
+    def _usage(self) -> Json:
         details = {"cached_tokens": self._cached_tokens} if self._shows_cached_tokens else None
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": self._prompt_tokens + completion_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": details,
         }
 
@@ -175,6 +179,13 @@ class Renderer(ABC):
             name: sum(getattr(result.speculation, name) for result in self._results)
             for name in ("rounds", "drafted", "accepted")
         }
+
+
+def raise_if_failed(output: CompletionOutput, name: str) -> None:
+    if output.finish_reason == "error":
+        # A grammar is the client's own, so the same request would only fail again.
+        kind = RequestError if output.grammar_failed else GenerationError
+        raise kind(f"{name} failed: {output.error}")
 
 
 def _event(chunk: Json) -> Iterator[bytes]:

@@ -8,28 +8,36 @@ gets what is inside them. Keywords that fit neither, such as `minProperties`, ar
 import json
 import re
 from typing import Any
-from urllib.parse import unquote
 
 from minispec.api.params import JSON_ON_ONE_LINE
+from minispec.engine.text.grammar_schema import resolve, restate
 from minispec.server.http.body import Json
 
 MAX_READ_CHARACTERS = 2**23  # references can multiply a schema without end
 TRACKED_KEYS = 64  # the bits of a rule's parameter; further keys may be missing or repeated
 UNUSED = ("title", "description", "default", "examples", "$defs", "definitions", "$schema", "$id")
 STRUCTURE = re.compile(r'"(properties|required|\$ref)":')
-LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 STRING = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 
 
-def json_rule(schema: Json, lenient: bool = False) -> str:
+def json_rule(schema: Json) -> str:
+    """For a schema that must hold in full. Raises ValueError."""
+    return _json(restate(schema), lenient=False)
+
+
+def _json(schema: Json, lenient: bool = True) -> str:
     options = {**JSON_ON_ONE_LINE, "lenient": lenient}  # as templates write calls
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
+def lexeme(text: str) -> str:
+    quoted = json.dumps(text, ensure_ascii=False)
+    return quoted.replace("\x7f", r"\u007f")  # the one that JSON allows and Lark does not
+
+
 def literal(value: str) -> str:
     """The lexeme of a JSON string."""
-    quoted = json.dumps(json.dumps(value, ensure_ascii=False), ensure_ascii=False)
-    return quoted.replace("\x7f", r"\u007f")  # the one that JSON allows and Lark does not
+    return lexeme(json.dumps(value, ensure_ascii=False))
 
 
 class AnyOrder:
@@ -43,10 +51,10 @@ class AnyOrder:
 
     def add(self, schema: Json) -> str:
         """The name of its rule. Raises ValueError."""
-        self._root = schema
+        self._root = restate(schema, lenient=True)
         self._names = {text: name for text, name in self._names.items() if "$ref" not in text}
         try:
-            return self._rule(schema)
+            return self._rule(self._root)
         except RecursionError:
             raise ValueError("its references nest too deeply") from None
         except (TypeError, AttributeError) as error:
@@ -63,25 +71,25 @@ class AnyOrder:
 
     def _body(self, name: str, schema: Json) -> str:
         if "enum" in schema or "const" in schema or not STRUCTURE.search(self._text(schema)):
-            return _leaf(schema)
+            return _json(schema)
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
                 rest = {key: value for key, value in schema.items() if key != keyword}
-                options = filter(_is_possible, schema[keyword])
+                options = filter(is_possible, schema[keyword])
                 return " | ".join(self._rule({"allOf": [rest, option]}) for option in options)
         kind = schema.get("type", "array" if "items" in schema else "object")
         if isinstance(kind, list):
             return " | ".join(self._rule({**schema, "type": each}) for each in kind)
         if kind == "object":
             return self._object(name, schema)
-        return self._array(schema) if kind == "array" else _leaf(schema)
+        return self._array(schema) if kind == "array" else _json(schema)
 
     def _object(self, name: str, schema: Json) -> str:
         """The parameter of its rules has a bit for each key that has been written."""
-        others = "patternProperties" in schema or schema.get("additionalProperties", True)
+        others = schema.get("additionalProperties", True)
         required = dict.fromkeys(schema.get("required", ()), True if others is False else others)
         listed = required | schema.get("properties", {})
-        values = {key: value for key, value in listed.items() if _is_possible(value)}
+        values = {key: value for key, value in listed.items() if is_possible(value)}
         members = []
         for bit, (key, value) in enumerate(values.items()):
             after = f"set_bit({bit}) %if bit_clear({bit})" if bit < TRACKED_KEYS else "_"
@@ -108,9 +116,9 @@ class AnyOrder:
         first, item = schema.get("prefixItems"), schema.get("items", True)
         if isinstance(item, list):  # a tuple, as older drafts write it
             first, item = item, schema.get("additionalItems", True)
-        first = list(filter(_is_possible, first or [item]))[:most]
+        first = list(filter(is_possible, first or [item]))[:most]
         body, spare = "", "" if most is None else most - len(first)
-        if _is_possible(item) and spare != 0:
+        if is_possible(item) and spare != 0:
             body = f'(", " {self._rule(item)}){{{max(least - len(first), 0)},{spare}}}'
         for index, each in reversed(list(enumerate(first))):
             comma = '", " ' if index else ""
@@ -122,7 +130,7 @@ class AnyOrder:
         if schema is True:
             return {}
         self._text(schema)
-        parts = [self._resolve(schema["$ref"])] if "$ref" in schema else []
+        parts = [resolve(self._root, schema["$ref"])] if "$ref" in schema else []
         merged = {k: v for k, v in schema.items() if k not in ("$ref", "allOf", *UNUSED)}
         for part in map(self._flatten, [*parts, *schema.get("allOf", ())]):
             both = merged | part
@@ -135,16 +143,6 @@ class AnyOrder:
             merged = both
         return merged
 
-    def _resolve(self, reference: str) -> Any:
-        found: Any = {"#": self._root}
-        try:
-            for step in unquote(reference).split("/"):
-                key = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(key) if isinstance(found, list) else key]
-        except (LookupError, ValueError):
-            raise ValueError(f"the $ref {reference!r:.80} points at nothing") from None
-        return found
-
     def _text(self, schema: Json) -> str:
         text = json.dumps(schema)
         self._read += len(text)
@@ -153,22 +151,5 @@ class AnyOrder:
         return text
 
 
-def _is_possible(schema: Any) -> bool:
+def is_possible(schema: Any) -> bool:
     return schema is not False and (schema is True or schema.get("enum") != [])
-
-
-def _leaf(schema: Json) -> str:
-    return json_rule(_without_look_around(schema), lenient=True)
-
-
-def _without_look_around(schema: Any) -> Any:
-    """llguidance refuses such a pattern even when lenient, and zod writes one for every email."""
-    if isinstance(schema, list):
-        return [_without_look_around(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _without_look_around(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and LOOK_AROUND.search(value))
-    }

@@ -28,9 +28,9 @@ class ReasoningSplitter:
     def __init__(self, parser: str, prompt: str, begun: str = "") -> None:
         state = thought_state(parser, prompt, begun)
         own = begun.strip()
-        self._thinking = state == "open"
+        self.thinking = state == "open"
         self._may_open = state is not None and not own
-        self._after_tag = own.endswith((OPEN, CLOSE)) if own else self._thinking
+        self._after_tag = own.endswith((OPEN, CLOSE)) if own else self.thinking
         self._held = ""
         self._blank: list[str] = []  # the output so far, while it is only space
 
@@ -43,7 +43,7 @@ class ReasoningSplitter:
         if self._may_open:
             head = text.lstrip()
             if head.startswith(OPEN):
-                text, self._thinking, self._after_tag = head[len(OPEN) :], True, True
+                text, self.thinking, self._after_tag = head[len(OPEN) :], True, True
             elif OPEN.startswith(head) and not last:
                 self._held = text
                 return "", ""
@@ -51,11 +51,11 @@ class ReasoningSplitter:
                 text = "".join(self._blank) + text
             self._may_open = False
         text = self._skip_blank_lines(text)
-        if not self._thinking:
+        if not self.thinking:
             return "", text
         reasoning, closed, answer = text.partition(CLOSE)
         if closed:
-            self._thinking, self._after_tag = False, True
+            self.thinking, self._after_tag = False, True
             return reasoning, self._skip_blank_lines(answer)
         start = text.rfind("<")
         if start >= 0 and CLOSE.startswith(text[start:]) and not last:

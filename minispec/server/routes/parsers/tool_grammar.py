@@ -1,21 +1,24 @@
 """What tools ask of the model: which calls may come, and the grammar that enforces it."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from minispec.api.params import THOUGHT_TAGS
-from minispec.engine.text.grammar_source import lark_added_tokens, lark_tag
+from minispec.engine.text.grammar_source import MAX_SOURCE_BYTES, lark_added_tokens, lark_tag
 from minispec.server.http.backend import TextCodec
 from minispec.server.http.body import Body, Json
 from minispec.server.http.failures import FieldError
-from minispec.server.routes.parsers import calls
-from minispec.server.routes.parsers.arguments import AnyOrder, json_rule
+from minispec.server.routes.parsers import calls, xml_calls, xml_grammar
+from minispec.server.routes.parsers.arguments import AnyOrder, json_rule, lexeme
 
 NO_PARAMETERS: Json = {"properties": {}}
+OBJECT: Json = {"type": "object"}
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
 FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -34,38 +37,66 @@ class ToolUse:
     narrowed: bool  # the prompt shows others too
     required: bool
     parallel: bool
-    tagged: bool  # in Hermes's format; else as bare JSON, which any model can write
+    parser: str | None  # without one, calls are bare JSON, which any model can write
+    answer: Json | None = None  # the schema of a reply that is no call
 
-    def splitter(self) -> calls.CallSplitter:
+    @property
+    def tagged(self) -> bool:
+        return self.parser in ("hermes", "qwen3_coder")
+
+    @functools.cached_property
+    def has_grammar(self) -> bool:
+        strict = any(function.strict for function in self.functions)
+        bound = self.required or self.narrowed or strict or not self.parallel
+        return bound or self.answer is not None
+
+    def splitters(self) -> Callable[[], calls.CallSplitter]:
+        """Makes one for each choice."""
         names = {function.name for function in self.functions}
-        return calls.Hermes(names) if self.tagged else calls.BareJson(names)
+        if self.parser != "qwen3_coder":
+            return functools.partial(calls.Hermes if self.tagged else calls.BareJson, names)
+        signatures = {function.name: self._signature(function) for function in self.functions}
+        tags = xml_calls.Qwen3Coder.tags(() if self.has_grammar else list(names))
+        return functools.partial(xml_calls.Qwen3Coder, signatures, tags)
 
     @property
     def tags(self) -> Sequence[str]:
         """The splitter needs them in the text, even if they are special tokens."""
         return (calls.OPEN, calls.CLOSE) if self.tagged else ()
 
-    def grammar(self, answer: Json | None, codec: TextCodec, may_think: bool = False) -> str | None:
-        """In Lark, or None if there is nothing to enforce. `answer` is the schema of a reply.
-
-        With `may_think`, a `<think>` at the start opens a thought, which has its own grammar.
-        """
-        strict = any(function.strict for function in self.functions)
-        if self.parallel and not (self.required or self.narrowed or strict) and answer is None:
-            return None
+    def grammar(self, codec: TextCodec, may_think: bool = False) -> str:
+        """In Lark. With `may_think`, a `<think>` at the start opens a thought with its own."""
         write_rules = self._tagged_rules if self.tagged else self._bare_rules
         rules, any_order = write_rules(codec, THOUGHT_TAGS[:1] if may_think else ()), AnyOrder()
         if self.required:
             rules["start"] = "calls"
-        elif answer is None:
+        elif self.answer is None:
             rules["start"] = "text_or_calls"
         else:
-            rules |= {"start": "calls | answer", "answer": json_rule(answer)}
+            with _blaming("response_format", "the schema"):
+                rules |= {"start": "calls | answer", "answer": json_rule(self.answer)}
         rules["call"] = " | ".join(f"call_{index}" for index in range(len(self.functions)))
+        size = 0
         for index, function in enumerate(self.functions):
-            rules[f"call_{index}"] = f'{self._head(function)} arguments_{index} "}}"'
-            rules[f"arguments_{index}"] = self._arguments(function, any_order)
+            with _blaming("tools", f"the schema of {function.name!r}"):
+                rules |= (own := self._call_rules(index, function, any_order))
+            if (size := size + sum(map(len, own.values()))) > MAX_SOURCE_BYTES:
+                raise FieldError("tools", f"their grammar is over {MAX_SOURCE_BYTES} bytes")
         return "\n".join(f"{name}: {body}" for name, body in (rules | any_order.rules).items())
+
+    def _call_rules(self, index: int, function: Function, any_order: AnyOrder) -> dict[str, str]:
+        """A schema that is not strict is followed as far as it can be, in a forced call."""
+        call, arguments, schema = f"call_{index}", f"arguments_{index}", self._enforced(function)
+        rule_of = json_rule if function.strict else any_order.add
+        if not self._is_xml(function):
+            return {
+                call: f'{self._head(function)} {arguments} "}}"',
+                arguments: rule_of(schema or OBJECT),
+            }
+        opening = lexeme(f"{xml_calls.FUNCTION}{function.name}>\n")
+        rules = xml_grammar.rules(arguments, schema, rule_of) if schema else {arguments: "xml_any"}
+        rules[call] = f"{opening} {arguments} {lexeme(xml_calls.END_FUNCTION)}"
+        return rules | xml_grammar.SHARED_RULES
 
     def _tagged_rules(self, codec: TextCodec, never_first: Sequence[str]) -> dict[str, str]:
         opening, closing = lark_tag(calls.OPEN, codec), lark_tag(calls.CLOSE, codec)
@@ -110,18 +141,47 @@ class ToolUse:
         lexemes = ("{", '"name"', ": ", name, ", ", key, ": ")
         return " ".join(json.dumps(lexeme, ensure_ascii=False) for lexeme in lexemes)
 
-    def _arguments(self, function: Function, any_order: AnyOrder) -> str:
-        """A schema that is not strict is followed as far as it can be, in a forced call."""
-        schema = (function.parameters or NO_PARAMETERS) if function.strict or self.required else {}
+    def _enforced(self, function: Function) -> Json | None:
+        """The schema that its calls are held to."""
+        if not (function.strict or self.required):
+            return None
+        schema = function.parameters or NO_PARAMETERS
         if schema.get("type", "object") != "object":
             raise FieldError("tools", f"the parameters of {function.name!r} must be an object")
         if _lists_every_argument(schema):  # or a model may invent some that no function takes
             schema = {"additionalProperties": False, **schema}
-        schema = {**schema, "type": "object"}
-        try:
-            return json_rule(schema) if function.strict else any_order.add(schema)
-        except ValueError as error:
-            raise FieldError("tools", f"the schema of {function.name!r}: {error}") from None
+        return schema | OBJECT
+
+    def _is_xml(self, function: Function) -> bool:
+        if self.parser != "qwen3_coder" or not xml_grammar.NAME.fullmatch(function.name):
+            return False
+        return not (schema := self._enforced(function)) or xml_grammar.fits(schema)
+
+    def _signature(self, function: Function) -> xml_calls.Signature:
+        if (schema := self._enforced(function)) and self._is_xml(function):
+            with _blaming("tools", f"the schema of {function.name!r}"):
+                return xml_grammar.signature(schema)
+        root = function.parameters or {}
+        listed = root.get("properties")
+        pairs = listed.items() if isinstance(listed, dict) else ()
+        types = {key: xml_calls.types_of(each, root) for key, each in pairs}
+        return xml_calls.Signature(types, self.has_grammar)
+
+
+def parser_for(template: Any) -> str | None:
+    """The parser of the calls that a chat template describes, if that is plain from its text."""
+    marks = {"qwen3_coder": xml_calls.FUNCTION, "hermes": calls.OPEN, "llama3_json": "ipython"}
+    return next((parser for parser, mark in marks.items() if mark in str(template)), None)
+
+
+@contextlib.contextmanager
+def _blaming(field: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except FieldError:
+        raise
+    except ValueError as error:
+        raise FieldError(field, f"{what}: {error}") from None
 
 
 def _lists_every_argument(schema: Json) -> bool:

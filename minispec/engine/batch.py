@@ -29,6 +29,8 @@ class Span(Struct, gc=False):
     end: int
     blocks: Sequence[int]
     views: list[View] | None = None  # one for each token; none sees past `end`
+    # For each token, the first slot and the end of those that it may see in a sliding layer.
+    windows: list[tuple[int, int]] | None = None
 
     def positions(self) -> Iterable[int]:
         if self.views:

@@ -99,13 +99,19 @@ class Bench:
         )
 
 
+def sliding(types, size):
+    """A letter for each layer: s slides, and f does not."""
+    kinds = [{"s": "sliding_attention", "f": "full_attention"}[letter] for letter in types]
+    return {"layer_types": kinds, "sliding_window": size, "use_sliding_window": True}
+
+
 def block_config(layers, own, **fields):
     own = {"mask_token_id": MASK, **own}
     fields |= {"num_target_layers": LAYERS, "block_size": BLOCK, "dflash_config": own}
     return transformers.Qwen3Config(num_hidden_layers=layers, **SIZES, **fields)
 
 
-def of_z_lab(bench, layers=3, causal_as=None, is_causal=None, **own):
+def of_z_lab(bench, layers=3, causal_as=None, is_causal=None, window=None, **own):
     """`causal_as` moves the reference's flag to where others write it."""
 
     def edit(config):
@@ -113,7 +119,9 @@ def of_z_lab(bench, layers=3, causal_as=None, is_causal=None, **own):
             config["dflash_config"][causal_as] = config.pop("is_causal")
         return config
 
-    fields = {"is_causal": True} if is_causal or causal_as else {}
+    fields = sliding(*window) if window else {}
+    if causal_as or is_causal is not None:
+        fields["is_causal"] = is_causal is not False
     head = randomised(z_lab.DFlashDraftModel(block_config(layers, own, **fields)))
     hidden = bench.block_hidden(head, own.get("input_embedding_scale", 1))
     return [
@@ -145,8 +153,11 @@ def of_specforge_eagle(bench, taps=(2, 6, 9), **fields):
     return [(bench.ours(head, 1)[1], head.lm_head(hidden)[0, -1:])]
 
 
-def in_speculators_format(bench, config_class, model_class, model_type, layers, **fields):
-    layer = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **SIZES)
+def in_speculators_format(
+    bench, config_class, model_class, model_type, layers, window=None, **fields
+):
+    sizes = SIZES | (sliding(*window) if window else {})
+    layer = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **sizes)
     layer._attn_implementation = "eager"
     about = SpeculatorsConfig(
         algorithm=config_class.model_fields["speculators_model_type"].default,
@@ -237,6 +248,17 @@ CASES = [
     (
         of_speculators_block,
         {"kind": "dspark", "markov_head_type": "gated", "sample_from_anchor": False},
+    ),
+    (of_z_lab, {"window": ("sfs", 40)}),
+    (of_z_lab, {"window": ("ssf", 5), "is_causal": False}),
+    (of_speculators_eagle, {"window": ("s", 40)}),
+    (of_speculators_eagle, {"model_type": "qwen3", "window": ("s", 3)}),
+    (of_speculators_block, {"kind": "dflash", "window": ("ss", 40)}),
+    (of_speculators_block, {"kind": "dflash", "window": ("fs", 5)}),
+    (of_speculators_block, {"kind": "dspark", "window": ("ss", 40)}),
+    (
+        of_speculators_block,
+        {"kind": "dspark", "window": ("sf", 40), "sliding_window_non_causal": True},
     ),
 ]
 

@@ -58,6 +58,14 @@ def random_batch(seed, block_size, context, size, kinds=KINDS):
     return make_batch(spans, block_size, rng)
 
 
+def add_windows(batch, rng):
+    """To all but one span, each with its own size. A window holds its token's own slot."""
+    for span in batch.spans[1:]:
+        size, ahead = rng.choice([1, 9, 150]), rng.choice([0, 2, 2**30])
+        slots = range(span.start, span.end)
+        span.windows = [(max(0, slot + 1 - size), slot + 1 + ahead) for slot in slots]
+
+
 def by_slot(backend):
     """A view of one layer of the cache, [slots, 2, kv_heads, dim]."""
     if isinstance(backend, SdpaAttention):
@@ -97,7 +105,9 @@ def worst_error(make, shape, kernels, block_size, batch, pool, normed=True):
     for span, own in zip(batch.spans, slots, strict=True):
         rows = slice(row, row + span.end - span.start)
         expected_cache[own[span.start :]] = torch.stack([qk[rows, heads:], v[rows]], 1)
-        expected.append(textbook(qk[rows, :heads], expected_cache[own], span))
+        expected.append(
+            textbook(qk[rows, :heads], expected_cache[own], span, LAYER in shape.sliding)
+        )
         row = rows.stop
 
     inputs = backend.prepare(batch)
@@ -114,12 +124,16 @@ def worst_error(make, shape, kernels, block_size, batch, pool, normed=True):
     return float(torch.stack(errors).max())
 
 
-def textbook(q, kv, span):
+def textbook(q, kv, span, sliding):
     views = span.views or [View(index, index + 1) for index in range(span.start, span.end)]
     visible = torch.zeros(len(q), span.end, dtype=torch.bool)
     for row, (_, prefix, extra) in zip(visible, views, strict=True):
         row[:prefix] = True
         row[[prefix + bit for bit in range(extra.bit_length()) if extra >> bit & 1]] = True
+    for row, (first, end) in zip(
+        visible, span.windows if sliding and span.windows else (), strict=False
+    ):
+        row[:first] = row[end:] = False
     k, v = kv.repeat_interleave(q.shape[1] // kv.shape[2], 2).unbind(1)
     scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
     weights = scores.masked_fill(~visible.to(q.device), -torch.inf).softmax(-1)

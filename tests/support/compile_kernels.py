@@ -143,6 +143,8 @@ def main():
             if every or model == "Qwen3-32B":
                 shape = replace(shape, scales=torch.ones(arch.num_layers, 2))
                 report(f"{model}, FP8 cache", launches(shape, arch.qk_norm, major), major)
+        head = CacheShape(1, 32, 8, 128, sliding=(0,))
+        report("a head with a window", launches(head, False, major)[1:2], major)
         for variant in packed_variants(every):
             report(variant, packed_launches(*variant, major), major)
 

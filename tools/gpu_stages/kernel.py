@@ -14,7 +14,14 @@ from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
 from minispec.engine.model.schemes import CODE_BYTES
 from minispec.engine.sampling.largest import by_chunks
-from tests.support.attention import KINDS, make_batch, random_batch, random_span, worst_error
+from tests.support.attention import (
+    KINDS,
+    add_windows,
+    make_batch,
+    random_batch,
+    random_span,
+    worst_error,
+)
 from tests.support.quantized import product_error
 from tools.gpu_stages.stage import Stage, run_jobs
 
@@ -126,6 +133,10 @@ def check(stage: Stage, dtype: str) -> None:
                 for shape in (shapes if stage.on_gpu else [(6, 2, 16)])
                 for batch in batches(stage, block_size)
             ]
+            batch, pool = batches(stage, block_size)[1 if stage.on_gpu else 0]
+            add_windows(batch, random.Random(0))
+            sliding = CacheShape(2, *(shapes[0] if stage.on_gpu else (2, 1, 16)), sliding=(0, 1))
+            errors.append(worst_error(make, sliding, kernels, block_size, batch, pool))
             require_small(stage, f"{name}, {dtype}", errors, dtype, "batches")
 
 

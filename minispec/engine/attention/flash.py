@@ -17,7 +17,7 @@ LEAST_MEAN_SPAN = 128  # tokens: it computes about this many rows for a span, ho
 
 
 class FlashAttention(TritonAttention):
-    """flash-attn takes no trees, and neither packs heads nor splits contexts when it verifies."""
+    """flash-attn takes no masks, and neither packs heads nor splits contexts when it verifies."""
 
     def __init__(
         self,
@@ -32,7 +32,8 @@ class FlashAttention(TritonAttention):
 
     def prepare(self, batch: Batch) -> Inputs:
         spans, block_size = batch.spans, self.planner.block_size
-        if len(batch.tokens) < LEAST_MEAN_SPAN * len(spans) or any(span.views for span in spans):
+        masked = any(span.views or span.windows for span in spans)
+        if masked or len(batch.tokens) < LEAST_MEAN_SPAN * len(spans):
             return super().prepare(batch)
         sizes, ends = [span.end - span.start for span in spans], [span.end for span in spans]
         blocks = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)

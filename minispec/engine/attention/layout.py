@@ -19,9 +19,10 @@ MAX_SPLITS = 32
 MASK_WORDS = MAX_TREE_NODES // 64
 
 # The columns of `Layout.tokens`. A token of a split tile has `SPLITS` partial results, the first of
-# them in row `PARTIAL`. Padding has slot -1 and is in no piece.
-TOKEN_COLUMNS = 6
-TOKEN, POSITION, SLOT, PREFIX, PARTIAL, SPLITS = range(TOKEN_COLUMNS)
+# them in row `PARTIAL`. Padding has slot -1 and is in no piece. In a sliding layer, a token sees
+# no slot before `FLOOR`, and none from `CEILING` on.
+TOKEN_COLUMNS = 8
+TOKEN, POSITION, SLOT, PREFIX, PARTIAL, SPLITS, FLOOR, CEILING = range(TOKEN_COLUMNS)
 
 # The columns of `Layout.pieces`. The tile is `COUNT` tokens from row `FIRST`, and its sequence's
 # blocks start at `TABLE`. All its tokens see the first `COMMON` slots, and none sees past `REACH`.
@@ -80,6 +81,10 @@ class Planner:
             real[rows, POSITION], real[rows, PREFIX], extras = zip(*views, strict=True)
             masks[rows] = _words(extras)
             reach[rows] = ends[span_of[rows]]
+        real[:, CEILING] = reach
+        if windows := [window for span in batch.spans for window in span.windows or ()]:
+            rows = np.array([bool(span.windows) for span in batch.spans])[span_of].nonzero()[0]
+            real[rows, FLOOR], real[rows, CEILING] = zip(*windows, strict=True)
 
         place = offset % self.tile_tokens
         firsts = (place == 0).nonzero()[0]

@@ -117,6 +117,7 @@ class TritonAttention:
             BLOCK_SIZE=self.planner.block_size,
             ROWS=tiling.rows,
             SLOTS=tiling.slots,
+            SLIDING=layer in shape.sliding,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **self._sizes,

@@ -30,6 +30,7 @@ class SdpaAttention:
         self.shape = shape
         self.block_size = block_size
         self.device, self.dtype = kernels.device, kernels.dtype
+        self._hidden = torch.finfo(self.dtype).min / 2  # finite, so an unseen run yields no NaN
         size = (shape.num_layers, 2 * shape.num_kv_heads, num_blocks * block_size, shape.head_dim)
         self.cache = storage.allocate(size, kernels.kv_dtype, kernels.device)
         self.layers = self.cache.unbind()  # each [2 * kv_heads, slots, dim]: keys, then values
@@ -48,12 +49,16 @@ class SdpaAttention:
         tokens, positions, slots = upload([rows], self.device)[0]
         in_place = self.cache.is_cpu and self._scales is None
         make_reader = self._cpu_reader if in_place else self._gpu_reader
-        readers = [make_reader(span) for span in batch.spans]
+        # Each of these has an entry for the full layers, and then one for any sliding layers.
+        masked = [[(span, self._mask(span)) for span in batch.spans]]
+        if sliding := self.shape.sliding:
+            masked.append([self._within_windows(*pair) for pair in masked[0]])
+        readers = [[make_reader(*pair) for pair in pairs] for pairs in masked]
         sizes = [span.end - span.start for span in batch.spans]
         heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
         # The CPU's readers only add the mask, which hides no NaN. Checking their output costs less
         # than preventing that.
-        may_leak = in_place and any(s.views or s.end - s.start > 1 for s in batch.spans)
+        may_leak = in_place and any(mask is not None for _, mask in masked[-1])
 
         def read_spans(readers: list[Reader], layer: int, q: torch.Tensor) -> torch.Tensor:
             if len(readers) == 1:
@@ -67,9 +72,10 @@ class SdpaAttention:
             rotate(qkv.narrow(1, 0, heads + kv_heads), norm, rotation)
             q, kv = qkv.split_with_sizes([heads, 2 * kv_heads], 1)
             self.layers[layer].index_copy_(1, slots, self._encode(layer, kv.transpose(0, 1)))
-            out = read_spans(readers, layer, q)
+            kind = layer in sliding
+            out = read_spans(readers[kind], layer, q)
             if may_leak and not out.equal(out):  # the quickest test for a NaN
-                return read_spans([self._gpu_reader(span) for span in batch.spans], layer, q)
+                return read_spans([self._gpu_reader(*pair) for pair in masked[kind]], layer, q)
             return out
 
         return Inputs(tokens, positions, attend)
@@ -88,21 +94,34 @@ class SdpaAttention:
     def _mask(self, span: Span) -> torch.Tensor | None:
         """To add to the scores, [the span's tokens, its slots]."""
         count = span.end - span.start
-        hidden = torch.finfo(self.dtype).min / 2  # finite, so an unseen run yields no NaN
         if span.views:
             [visible] = upload([visible_slots(span)], self.device)
-            return torch.where(visible, 0, hidden).to(self.dtype)
+            return torch.where(visible, 0, self._hidden).to(self.dtype)
         if count > 1:
-            mask = self.cache.new_full((count, span.end), hidden, dtype=self.dtype)
+            mask = self.cache.new_full((count, span.end), self._hidden, dtype=self.dtype)
             return mask.triu_(span.start + 1)
         return None
 
-    def _gpu_reader(self, span: Span) -> Reader:
+    def _within_windows(
+        self, span: Span, mask: torch.Tensor | None
+    ) -> tuple[Span, torch.Tensor | None]:
+        """The span without the blocks that lie before all its windows, and the mask for that."""
+        if not span.windows:
+            return span, mask
+        floors, ceilings = np.array(span.windows).T[..., None]
+        blocks = min(int(floors.min()), span.start) // self.block_size
+        first = blocks * self.block_size
+        slots = np.arange(first, span.end)
+        [within] = upload([(floors <= slots) & (slots < ceilings)], self.device)
+        mask = torch.where(within, 0 if mask is None else mask[:, first:], self._hidden)
+        return Span(span.start - first, span.end - first, span.blocks[blocks:]), mask.to(self.dtype)
+
+    def _gpu_reader(self, span: Span, mask: torch.Tensor | None) -> Reader:
         """Copies the sequence's blocks together, as a GPU's pool does not keep them in runs.
 
         KV that is not finite is zeroed in the copy, and only the tokens that see it yield NaN.
         """
-        mask, kv_heads = self._mask(span), self.shape.num_kv_heads
+        kv_heads = self.shape.num_kv_heads
         used = np.array(span.blocks[: -(-span.end // self.block_size)])
         [blocks] = upload([used], self.device)
         visible = True if mask is None else mask == 0
@@ -124,10 +143,10 @@ class SdpaAttention:
 
         return read
 
-    def _cpu_reader(self, span: Span) -> Reader:
+    def _cpu_reader(self, span: Span, mask: torch.Tensor | None) -> Reader:
         """Reads neighbouring blocks where they lie."""
         count, shape = span.end - span.start, self.shape
-        runs, mask = slot_runs(span.blocks, span.end, self.block_size), self._mask(span)
+        runs = slot_runs(span.blocks, span.end, self.block_size)
         elements = span.end * shape.num_kv_heads * shape.head_dim
         few_runs = len(runs) <= FEW_RUNS + elements // ELEMENTS_PER_RUN
         if count <= FEW_ROWS and few_runs and self.cache.dtype == torch.float32:

@@ -19,6 +19,7 @@ LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet 
 TOKEN_COLUMNS, SLOT, PREFIX, PARTIAL, SPLITS = map(
     tl.constexpr, (layout.TOKEN_COLUMNS, layout.SLOT, layout.PREFIX, layout.PARTIAL, layout.SPLITS)
 )
+FLOOR, CEILING = map(tl.constexpr, (layout.FLOOR, layout.CEILING))
 PIECE_COLUMNS, FIRST, COUNT, TABLE = map(
     tl.constexpr, (layout.PIECE_COLUMNS, layout.FIRST, layout.COUNT, layout.TABLE)
 )
@@ -106,6 +107,7 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
+    SLIDING: tl.constexpr,
 ) -> None:
     """One piece, for one KV head. Its rows are the tile's tokens times the heads that share it."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -131,8 +133,13 @@ def attend(
         if q.dtype == tl.bfloat16:  # FP8 becomes float16 far more cheaply, and queries fit in it
             q = q.to(tl.float16)
 
-    length = tl.cdiv(reach, parts * SLOTS) * SLOTS
-    start = part * length
+    lowest = 0
+    if SLIDING:  # the pieces divide only what is within a window
+        floor = tl.load(tokens + token * TOKEN_COLUMNS + FLOOR, used, reach)
+        ceiling = tl.load(tokens + token * TOKEN_COLUMNS + CEILING, used, 0)
+        lowest = tl.min(floor, 0) // SLOTS * SLOTS
+    length = tl.cdiv(reach - lowest, parts * SLOTS) * SLOTS
+    start = lowest + part * length
     end = tl.minimum(start + length, reach)
     unmasked_end = tl.maximum(start, tl.minimum(common, end) // SLOTS * SLOTS)
     peak = tl.full((ROWS,), LOWEST, tl.float32)
@@ -142,11 +149,15 @@ def attend(
         index = at + tl.arange(0, SLOTS)
         k, v = _read(keys, values, blocks, index, q.dtype, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if SLIDING:
+            scores = tl.where(_within(at, floor, ceiling, SLOTS), scores, -float("inf"))
         peak, total, out = _accumulate(scores, v, peak, total, out)
     for at in steps(unmasked_end, end, SLOTS, num_stages=1):
         index = tl.minimum(at + tl.arange(0, SLOTS), end - 1)  # the table ends with the sequence
         k, v = _read(keys, values, blocks, index, q.dtype, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
         visible = _visible(masks + token * MASK_WORDS, used, at - prefix, SLOTS)
+        if SLIDING:
+            visible &= _within(at, floor, ceiling, SLOTS)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         peak, total, out = _accumulate(
             tl.where(visible, scores, -float("inf")), v, peak, total, out
@@ -199,6 +210,13 @@ def _visible(masks: tl.tensor, used: tl.tensor, offset: tl.tensor, SLOTS: tl.con
     if SLOTS <= 32:
         window = window.to(tl.uint32)  # half the registers
     return (window[:, None] >> tl.arange(0, SLOTS).to(window.dtype)[None, :]) & 1 != 0
+
+
+@triton.jit
+def _within(at: tl.tensor, floor: tl.tensor, ceiling: tl.tensor, SLOTS: tl.constexpr) -> Any:
+    """[rows, SLOTS]: which slots from `at` on are in each row's window."""
+    index = at + tl.arange(0, SLOTS)[None, :]
+    return (floor[:, None] <= index) & (index < ceiling[:, None])
 
 
 @triton.jit

@@ -23,6 +23,7 @@ class CacheShape:
     head_dim: int
     # For an FP8 cache, [layers, 2]: it holds each layer's keys and values divided by these.
     scales: torch.Tensor | None = field(default=None, compare=False)
+    sliding: tuple[int, ...] = ()  # the layers that obey `Span.windows`
 
     @classmethod
     def of(cls, arch: Architecture, ranks: int = 1) -> Self:

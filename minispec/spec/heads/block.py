@@ -75,7 +75,8 @@ class BlockHead(Head):
             if not self.config.causal:
                 views = [View(position, start + size) for position in range(start, start + size)]
             batch.add([request.tokens[-1], *masks], start, table, 0, views)
-        results = self._passes[size, reach.width](batch, self._draws(requests, self._depth))
+        run = self._passes[size, reach.width]
+        results = run(self._windowed(batch, requests), self._draws(requests, self._depth))
         if self._sequential:
             made = reach.width + (reach.depth - 1) * reach.width**2
             return download([field[:, :made] for field in results])

@@ -94,7 +94,7 @@ class EagleHead(Head):
         )
         state, batch = self._newest[newest, None], rows.first()
         for level in range(reach.depth):
-            run = self._passes[tokens.shape[1], width]
+            run, batch = self._passes[tokens.shape[1], width], self._windowed(batch, requests)
             output, *children = run(batch, draws.at(level) if draws else None, state, tokens)
             tokens, origins = beam.grow(Ranked(*children))
             if level + 1 < reach.depth:

@@ -12,6 +12,7 @@ from minispec.api.errors import CheckpointError
 from minispec.api.options import is_kind
 from minispec.engine.model.architecture import Architecture, architecture_of
 from minispec.engine.model.files import ModelFiles
+from minispec.spec.heads.window import ANY, Window
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,21 @@ MARKOV_TYPES = ("vanilla", "gated", "rnn")
 HARMLESS = """
     _name_or_path architectures attention_dropout attention_mode auto_map bos_token_id
     confidence_head_alpha dtype embed_requires_grad eos_token_id id2label initializer_range label2id
-    loss_decay_gamma max_window_layers model_type num_anchors pad_token_id pretraining_tp
-    return_dict sliding_window sliding_window_non_causal speculators_version step_loss_decay
-    tie_word_embeddings torch_dtype transformers_version ttt_length use_cache
+    loss_decay_gamma max_anchors max_window_layers model_type num_anchors pad_token_id
+    pretraining_tp return_dict sliding_window sliding_window_non_causal speculators_version
+    step_loss_decay tie_word_embeddings torch_dtype transformers_version ttt_length use_cache
 """.split()  # noqa: SIM905
+# Other values of these make another kind of head. The first five are Model Optimizer's.
+USUAL_EAGLE = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_draft_heads_num_layers": 1,
+    "num_hidden_layers": 1,
+    "draft_num_hidden_layers": 1,
+    "use_aux_hidden_state": True,
+}
 REQUIRED: Any = object()  # as a field's default
 
 
@@ -46,6 +58,7 @@ class HeadConfig:
     hidden_layers: tuple[int, ...]  # the target's, as `Proposer.hidden_layers` counts them
     target_hidden_size: int
     draft_vocab_size: int
+    window: Window | None
 
 
 @dataclass(frozen=True)
@@ -112,9 +125,8 @@ class Fields:
                 if value is not None:
                     self._values[name], self._paths[name] = value, f"{section}.{name}"
         verifier = self.get("speculators_config", dict, {}).get("verifier")
-        self.verifier = (
-            str(verifier.get("name_or_path") or "") if isinstance(verifier, dict) else ""
-        )
+        named = verifier.get("name_or_path") if isinstance(verifier, dict) else None
+        self.verifier = str(self.get("target_model_name_or_path", str, "") or named or "")
 
     def path(self, name: str) -> str:
         return self._paths.get(name, name)
@@ -170,9 +182,8 @@ def _kind(fields: Fields) -> str:
 
 
 def _eagle(fields: Fields, target: Architecture) -> EagleConfig:
-    fields.choice("num_hidden_layers", 1)
-    fields.choice("draft_num_hidden_layers", 1)
-    fields.choice("use_aux_hidden_state", True)
+    for name, value in USUAL_EAGLE.items():
+        fields.choice(name, value)
     qk_norm = "Qwen3Eagle3Model" in fields.architectures
     if fields.speculators:
         qk_norm = fields.choice("model_type", "qwen3", "llama") == "qwen3"
@@ -187,6 +198,7 @@ def _eagle(fields: Fields, target: Architecture) -> EagleConfig:
         _hidden_layers(fields, target, usual),
         width,
         fields.number("draft_vocab_size", 1, arch.vocab_size),
+        _window(fields, 1),
         norm_before_residual=_disputed(fields, "norm_before_residual", False),
         norm_before_fc=fields.get("norm_before_fc", bool, False),
         fc_norm=fields.get("fc_norm", bool, False),
@@ -205,6 +217,8 @@ def _block(fields: Fields, target: Architecture, kind: str) -> BlockConfig:
         from_anchor = fields.get("sample_from_anchor", bool, False)
     causal = fields.get("causal_head", bool, False) or fields.get("causal", bool, False)
     causal = fields.get("is_causal", bool, causal)
+    if window := _window(fields, arch.num_layers):
+        window = window._replace(ahead=_slots_ahead(fields, window))
     if (mask := fields.number("mask_token_id", 0)) >= arch.vocab_size:
         raise fields.error("mask_token_id", "is outside the vocabulary")
     rank = fields.number("markov_rank", 0, 0)
@@ -224,6 +238,7 @@ def _block(fields: Fields, target: Architecture, kind: str) -> BlockConfig:
         _hidden_layers(fields, target, [each + 1 for each in spread or [target.num_layers // 2]]),
         target.hidden_size,
         fields.number("draft_vocab_size", 1, arch.vocab_size),
+        window,
         block_size=fields.number("block_size", 1 if from_anchor else 2),
         mask_token_id=mask,
         causal=causal,
@@ -240,8 +255,6 @@ def _block(fields: Fields, target: Architecture, kind: str) -> BlockConfig:
 
 def _layers(fields: Fields, target: Architecture, count: int, qk_norm: bool) -> Architecture:
     """The defaults are the heads' own, which are not those of Qwen3's config."""
-    if any(each != "full_attention" for each in fields.get("layer_types", list, [])):
-        raise fields.error("layer_types", "is not supported, only full_attention")
     fields.match("vocab_size", fields.number("vocab_size", 1), target.vocab_size)
     layers = fields.get("num_target_layers", int, target.num_layers)
     fields.match("num_target_layers", layers, target.num_layers)
@@ -262,9 +275,33 @@ def _layers(fields: Fields, target: Architecture, count: int, qk_norm: bool) -> 
         "rope_parameters": {"rope_theta": fields.get("rope_theta", float, 10_000.0), **rope},
     }
     fields.choice("partial_rotary_factor", 1)
-    for name in ("attention_bias", "mlp_bias", "bias", "use_sliding_window"):
+    for name in ("attention_bias", "mlp_bias", "bias"):
         fields.choice(name, False)
     return architecture_of(raw, fields.where)
+
+
+def _window(fields: Fields, count: int) -> Window | None:
+    types = fields.get("layer_types", list, [])
+    if any(each not in ("full_attention", "sliding_attention") for each in types):
+        raise fields.error("layer_types", "is not supported, only full and sliding_attention")
+    layers = tuple(index for index, each in enumerate(types) if each == "sliding_attention")
+    if not layers:
+        if fields.get("use_sliding_window", bool, False) and not types:
+            raise fields.error("use_sliding_window", "needs layer_types")
+        return None
+    if len(types) != count:
+        raise fields.error("layer_types", f"must have an entry for each of the {count} layers")
+    fields.choice("use_sliding_window", True)
+    return Window(layers, fields.number("sliding_window", 1), anchored=fields.speculators)
+
+
+def _slots_ahead(fields: Fields, window: Window) -> int:
+    """Unlike a block's other layers, the sliding ones are causal by default."""
+    if fields.speculators:
+        return ANY if fields.get("sliding_window_non_causal", bool, False) else 0
+    fields.choice("sliding_window_non_causal", False)
+    causal = fields.get("is_causal", bool, fields.get("causal", bool, True))
+    return 0 if causal else window.size - 1
 
 
 def _hidden_layers(fields: Fields, target: Architecture, usual: list[int]) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """What every kind of head has, and what its proposer asks of it."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -9,6 +10,7 @@ import torch
 
 from minispec.config import EngineConfig
 from minispec.engine.attention.backends import BackendChoice, choose_backend
+from minispec.engine.batch import Batch
 from minispec.engine.device.transfer import Download
 from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.decoder import Layer
@@ -57,7 +59,8 @@ class Head(ABC):
         """Its attention reads `inputs` numbers for each token."""
         self.arch = arch = config.arch
         self.kernels = kernels
-        self.shape = CacheShape.of(arch)
+        sliding = config.window.layers if config.window else ()
+        self.shape = dataclasses.replace(CacheShape.of(arch), sliding=sliding)
         self.vocabulary = Vocabulary(config, weights, kernels)
         tapped = len(config.hidden_layers) * config.target_hidden_size
         fc = weights.read("fc.weight", (arch.hidden_size, tapped))
@@ -115,6 +118,11 @@ class Head(ABC):
     @abstractmethod
     def draft(self, requests: Sequence[Request], reach: Reach) -> Nodes[np.ndarray]:
         """The candidates for these decoding requests' drafts."""
+
+    def _windowed(self, batch: Batch, requests: Sequence[Request]) -> Batch:
+        if window := self.config.window:
+            window.restrict(batch, [request.table.computed for request in requests])
+        return batch
 
     def _rotation(self, positions: torch.Tensor) -> torch.Tensor:
         return rotation_at(positions, self._frequencies, self.arch.rope_scale)

@@ -20,6 +20,7 @@ from minispec.engine.model.attention import CacheShape
 from minispec.engine.model.linear import Kernels
 from tests.support.attention import (
     LAYER,
+    add_windows,
     by_slot,
     make_batch,
     random_batch,
@@ -58,6 +59,20 @@ def test_triton_on_mixed_batches(heads, kv_heads, dim, block_size, kernels):
     shape, batch = CacheShape(2, heads, kv_heads, dim), random_batch(heads, block_size, 300, 16)
     error = worst_error(TritonAttention, shape, kernels, block_size, *batch, normed=heads != 5)
     assert error < (1e-5 if kernels is EXACT else 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("backend", "sliding"),
+    [("in place", LAYER), ("in place", 0), ("copied", LAYER), ("triton", LAYER), ("triton", 0)],
+)
+def test_windows_apply_in_the_sliding_layers_alone(backend, sliding, monkeypatch):
+    if backend == "copied":
+        monkeypatch.setattr(SdpaAttention, "_cpu_reader", SdpaAttention._gpu_reader)
+    make = TritonAttention if backend == "triton" else SdpaAttention
+    batch, pool = random_batch(1, 4, 400, 12)
+    add_windows(batch, random.Random(0))
+    shape = CacheShape(2, 2, 1, 8, sliding=(sliding,))
+    assert worst_error(make, shape, EXACT, 4, batch, pool) < 1e-5
 
 
 def test_triton_on_a_tree_of_256_nodes():

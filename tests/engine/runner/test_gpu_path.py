@@ -181,9 +181,8 @@ def test_the_kernels_compile_for_ampere_and_hopper_without_spills():
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
-    assert len(lines) == 2 * (
-        5 * 5 + 2 + 3 + 8
-    )  # GPUs; models, kernels; experts, FP8 cache, packed
+    # Two GPUs: five models' kernels, and those of experts, an FP8 cache, a window and products.
+    assert len(lines) == 2 * (5 * 5 + 2 + 3 + 1 + 8)
     for found in map(json.loads, lines):
         assert found["shared"] <= {8: 99, 9: 227}[found["major"]] * 1024, found
         assert found["spilled"] == 0, found

@@ -18,6 +18,14 @@ from tests.support.engines import generate, greedy, random_prompts
 from tests.support.hub import serve_hub
 
 SPECULATORS = {"speculators_model_type": "eagle3", "norm_before_residual": True}
+SLIDING = {"layer_types": ["sliding_attention"], "sliding_window": 2048}
+MODELOPT = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_draft_heads_num_layers": 1,
+}
 
 
 def load(target, head, **settings):
@@ -47,6 +55,19 @@ def read_for_8b(folder, kind, **changes):
 )
 def test_which_layers_each_format_means(tmp_path, kind, changes, layers):
     assert read_for_8b(tmp_path, kind, **changes).hidden_layers == layers
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("eagle3", {"target_model_name_or_path": "Qwen/Qwen3-8B"}),
+        ("eagle3", {"eagle_config": MODELOPT}),
+        ("dflash", {"max_anchors": 3072}),
+        ("dflash", {"use_sliding_window": True, "layer_types": ["full_attention"] * 5}),
+    ],
+)
+def test_what_trainers_add_changes_nothing(tmp_path, kind, changes):
+    assert read_for_8b(tmp_path, kind, **changes) == read_for_8b(tmp_path, kind)
 
 
 def test_defaults_and_precedence(tmp_path):
@@ -88,7 +109,19 @@ def test_defaults_and_precedence(tmp_path):
         ("eagle3", {"parallel_drafting": True}, "parallel_drafting True is unknown"),
         ("dflash", {"num_target_layers": 40}, "num_target_layers 40 is for another target"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "architectures .*DFlash2"),
-        ("dflash", {"layer_types": ["sliding_attention"] * 5}, "layer_types .* is not supported"),
+        ("dflash", {"layer_types": ["linear_attention"] * 5}, "layer_types .* is not supported"),
+        ("dflash", {"layer_types": ["sliding_attention"] * 5}, "sliding_window is missing"),
+        ("dflash", SLIDING, "layer_types .* each of the 5 layers"),
+        ("eagle3", SLIDING | {"use_sliding_window": False}, "use_sliding_window False is not"),
+        ("eagle3", {"use_sliding_window": True}, "use_sliding_window True needs layer_types"),
+        *[
+            (
+                "eagle3",
+                {"eagle_config": MODELOPT | {name: other}},
+                f"eagle_config.{name} {other} is not",
+            )
+            for name, other in zip(MODELOPT, [False, False, False, 2, 2], strict=True)
+        ],
         ("dflash", {"dflash_config": {}}, "mask_token_id is missing"),
         ("dflash", {"dflash_config": {"mask_token_id": 10**6}}, "mask_token_id 1000000 is outside"),
         (
@@ -189,9 +222,10 @@ def test_a_head_comes_from_the_revision_that_is_asked_for(target, tmp_path):
 
 
 @pytest.mark.parametrize(("meant_for", "warns"), [("org/other", True), ("org/Target", False)])
-def test_a_head_for_another_model_loads_with_a_warning(tmp_path, caplog, meant_for, warns):
+@pytest.mark.parametrize("field", ["speculators_config", "target_model_name_or_path"])
+def test_a_head_for_another_model_loads_with_a_warning(tmp_path, caplog, field, meant_for, warns):
     raw = json.loads((CONFIGS / "Qwen3-8B-eagle3" / "config.json").read_text())
-    raw["speculators_config"] = {"verifier": {"name_or_path": meant_for}}
+    raw[field] = {"verifier": {"name_or_path": meant_for}} if "config" in field else meant_for
     (tmp_path / "config.json").write_text(json.dumps(raw))
     target = ModelFiles(str(CONFIGS / "Qwen3-8B"))
     arch = read_architecture(target)

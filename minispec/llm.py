@@ -1,9 +1,10 @@
 """`LLM`: the engine behind a Python interface that threads and event loops may share."""
 
 import asyncio
+import functools
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from minispec.api.errors import ConfigError, MinispecError, RequestError
@@ -16,6 +17,7 @@ from minispec.cli.vllm import from_keywords
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.engine.core import Engine
 from minispec.engine.job import Job
+from minispec.engine.model.update import Source
 from minispec.engine.proposer import Proposer
 from minispec.engine.runner.follower import follow_if_launched
 from minispec.engine.stepper import CLOSED, Stepper
@@ -80,15 +82,7 @@ class LLM:
             batch = [batch]
         checked = self._check(batch, sampling_params)
         job = ProgressJob(checked, stepper.engine.stats) if use_tqdm else BlockingJob(checked)
-        try:
-            stepper.submit(job)
-            while not job.ended:
-                job.wait()
-        finally:  # after Ctrl-C, the next call starts clean
-            stepper.withdraw(job)
-            while stepper.will_end(job):
-                job.wait()
-        _raise_failure(job)
+        _wait_for(job, stepper)
         return job.results
 
     def chat(
@@ -155,6 +149,20 @@ class LLM:
                 await job.wait()
         _raise_failure(job)
 
+    def update_weights(self, source: Source) -> None:
+        """Take weights from a checkpoint's folder, or some from pairs of a name and a tensor.
+
+        Open requests finish first, and later ones wait. The prefix cache is emptied. A tensor that
+        does not fit raises CheckpointError before anything changes.
+        """
+        if isinstance(source, Iterator):  # here, as it may gather tensors from a trainer's ranks
+            source = list(source)
+        self._run_alone(functools.partial(self.engine.update_weights, source))
+
+    def reset_prefix_cache(self) -> None:
+        """Forget all prefixes, once the open requests have finished."""
+        self._run_alone(self.engine.reset_prefix_cache)
+
     def close(self) -> None:
         """End the processes that this object started, and let go of the model."""
         self._stepper = None
@@ -171,6 +179,11 @@ class LLM:
         if stepper is None:
             raise MinispecError(CLOSED)
         return stepper
+
+    def _run_alone(self, work: Callable[[], None]) -> None:
+        job = BlockingJob([])
+        job.alone = work
+        _wait_for(job, self._open_stepper())
 
     def _render(
         self, messages: Any, template_kwargs: Mapping[str, Any] | None, tools: Tools | None
@@ -216,6 +229,18 @@ class LLM:
 
 def _is_conversation(value: Any) -> bool:
     return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
+def _wait_for(job: BlockingJob, stepper: Stepper) -> None:
+    try:
+        stepper.submit(job)
+        while not job.ended:
+            job.wait()
+    finally:  # after Ctrl-C, the next call starts clean
+        stepper.withdraw(job)
+        while stepper.will_end(job):
+            job.wait()
+    _raise_failure(job)
 
 
 def _raise_failure(job: Job) -> None:

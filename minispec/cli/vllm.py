@@ -91,7 +91,6 @@ NEEDLESS = {
     "optimization_level": Needless(_NO_COMPILER),
     "max_seq_len_to_capture": Needless("CUDA graphs cover every length"),
     "guided_decoding_backend": Needless("grammars are llguidance's", ("auto", "guidance")),
-    "logprobs_mode": Needless("logprobs are those of the model's own logits", ("raw_logprobs",)),
     "enable_reasoning": _switch("--reasoning-parser alone turns it on"),
     "response_role": Needless("answers have the role assistant", ("assistant",)),
     "chat_template_content_format": Needless(

@@ -129,6 +129,11 @@ class EngineConfig(Config):
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike")
     drafts_only: bool = option(False, flag=None)  # it has no users, and needs less in reserve
 
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        "processed_logprobs are those that were sampled from, after penalties and filters",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
     seed: int | None = option(
         None, "makes requests without a seed repeatable, where their timing is", ge=0, le=2**63 - 1
     )

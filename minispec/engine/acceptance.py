@@ -47,8 +47,9 @@ class RuledVerification(Verification):
         work: Sequence[Work],
         download: Callable[[Sequence[torch.Tensor]], Download],
         rule: AcceptanceRule,
+        processed_logprobs: bool,
     ) -> None:
-        super().__init__(logits, work, download)
+        super().__init__(logits, work, download, processed_logprobs=processed_logprobs)
         self._rule = rule
         self._paths: dict[Request, Sequence[int]] = {}
 

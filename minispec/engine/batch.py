@@ -9,6 +9,8 @@ from msgspec import Struct
 if TYPE_CHECKING:
     import torch
 
+WeightShapes = tuple[str, dict[str, tuple[int, ...]]]  # a part of the model, and tensors by name
+
 
 class View(NamedTuple):
     """Where a token of a tree stands, and which of its sequence's slots it attends to.
@@ -54,6 +56,7 @@ class Batch:
     logit_rows: list[int] = field(default_factory=list)  # the rows that are sampled or scored
     moves: list[Move] = field(default_factory=list)  # before the pass: all are read, then written
     record_anew: bool = False  # no pass: the ranks record their graphs again, which takes them all
+    update: WeightShapes | None = None  # no pass either: the ranks take these new weights
     num_fed: int = 0  # the first tokens are placeholders for `fed`
     fed: "torch.Tensor | None" = None  # on the device of rank 0, which alone has sampled them
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from minispec.api.drafts import MAX_TREE_NODES, BadProposalError, check_proposal
-from minispec.api.errors import RequestError
+from minispec.api.errors import MinispecError, RequestError
 from minispec.api.outputs import RequestOutput
 from minispec.api.params import SamplingParams
 from minispec.config import EngineConfig
@@ -20,6 +20,7 @@ from minispec.engine.choices import ChoiceMaker
 from minispec.engine.completion import Completion
 from minispec.engine.device import collector
 from minispec.engine.flight import Flight
+from minispec.engine.model import update
 from minispec.engine.model.architecture import read_architecture, read_generation_defaults
 from minispec.engine.model.files import ModelFiles
 from minispec.engine.proposer import Proposer, Step
@@ -171,6 +172,17 @@ class Engine:
         if not self._requests:
             self.proposer.idle()
 
+    def update_weights(self, source: update.Source) -> None:
+        update.refuse_unless_float(self.config, self.runner.arch)
+        self._require_idle()
+        checked = update.Update(self.runner.model, source)
+        self.pool.forget_cached()
+        self.runner.update_weights(checked)
+
+    def reset_prefix_cache(self) -> None:
+        self._require_idle()
+        self.pool.forget_cached()
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 
@@ -204,6 +216,10 @@ class Engine:
         if logits.shape[1] < self.vocab_size:
             return simulated.widen_if_needed(logits, work, self.vocab_size)
         return logits
+
+    def _require_idle(self) -> None:
+        if self._requests:
+            raise MinispecError("finish or abort the requests that were added to the engine first")
 
     def _advance(
         self, max_prefill_tokens: int | None, meanwhile: Callable[[], None], ahead: bool = False
@@ -275,10 +291,11 @@ class Engine:
         for completion in [self._completions[item.request] for item in work if not item.decodes]:
             completion.launched_s = min(completion.launched_s, started_s)
         download, rule = self.runner.download, self.acceptance_rule
+        processed = self.config.logprobs_mode == "processed_logprobs"
         if rule is None:
-            verification = Verification(logits, work, download, self.tails)
+            verification = Verification(logits, work, download, self.tails, processed)
         else:
-            verification = RuledVerification(logits, work, download, rule)
+            verification = RuledVerification(logits, work, download, rule, processed)
         states = None
         if self.runner.seen:
             states = States(self.runner.seen, [w.request for w in work], self.pool.block_size)

@@ -23,6 +23,7 @@ class Job:
         self.withdrawn = False  # by its caller
         self.dropped = False  # by the engine's thread, which aborts what is unfinished
         self.ended = False  # the engine holds nothing of it any more
+        self.alone: Callable[[], None] | None = None  # to run after earlier jobs, and before later
 
     def run(self, work: Callable[[], None]) -> None:
         """All that the engine does for this job passes through here."""

@@ -38,6 +38,7 @@ class Stepper:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._numbers = itertools.count()
         self._jobs: dict[Job, list[RequestOutput]] = {}  # with what the engine has of each so far
+        self._held: deque[Job] = deque()  # one that must be alone, and all that came after it
         self._job_of: dict[str, Job] = {}  # by the ids of unfinished requests
         self._tasks: deque[tuple[Job, Iterator[None]]] = deque()  # each adds or aborts in pieces
         self._done: list[Job] = []  # to end once the step is over
@@ -92,6 +93,8 @@ class Stepper:
 
     def _run(self) -> None:
         self._loop()
+        while self._held:
+            self._jobs[self._held.popleft()] = []
         self._fail_all(MinispecError(CLOSED))
         self._do_tasks()
         try:
@@ -141,8 +144,17 @@ class Stepper:
             self._tasks.append((job, task))
 
     def _take(self, job: Job) -> None:
-        self._jobs[job] = []
-        self._tasks.append((job, self._add(job, self._jobs[job])))
+        self._held.append(job)
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._held and not (self._held[0].alone and (self._jobs or self._tasks)):
+            job = self._held.popleft()
+            self._jobs[job] = []
+            self._tasks.append((job, self._add(job, self._jobs[job])))
+            if job.alone:
+                with _blaming(job):
+                    job.run(job.alone)
 
     def _add(self, job: Job, added: list[RequestOutput]) -> Iterator[None]:
         with _blaming(job):
@@ -191,6 +203,8 @@ class Stepper:
     def _end(self, job: Job) -> None:
         if not job.dropped:
             job.dropped = True
+            if job in self._held:
+                self._held.remove(job)
             self._tasks.append((job, self._abort(job, self._jobs.pop(job, []))))
 
     def _abort(self, job: Job, added: list[RequestOutput]) -> Iterator[None]:
@@ -204,6 +218,8 @@ class Stepper:
             job.ending(last=not self._jobs)
         job.ended = True
         job.wake()
+        if self._held:
+            self.call(self._admit)
 
 
 @contextlib.contextmanager

@@ -39,6 +39,7 @@ class Verification:
         work: Sequence[Work],
         download: Callable[[Sequence[torch.Tensor]], Download],
         run: RunTail = eagerly,
+        processed_logprobs: bool = False,
     ) -> None:
         self._work = [item for item in work if item.num_picks]
         self._scored = [item for item in work if item.request.scored is not None]
@@ -49,7 +50,7 @@ class Verification:
         if self._scored:
             self._prompt_summary, logits = score_prompts(logits, work)
         self._logits = logits
-        self._logprobs = PickLogprobs(logits, self._work)  # before the penalties change the logits
+        self._logprobs = PickLogprobs(logits, self._work, processed_logprobs)  # before `adjust`
         adjust(logits, self._work)
         self._picker = Picker(self._work, run)
         self.picks = self._picker.pick(logits).where(logits.amax(1).isfinite(), NOT_NUMBERS)

@@ -4,6 +4,7 @@ Under tensor parallelism a rank holds some of the heads, a slice of each MLP and
 vocabulary. Each block ends with a sum over the ranks, after which all have the same hidden state.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -14,14 +15,23 @@ from tqdm import tqdm
 from minispec.engine.model.architecture import Architecture
 from minispec.engine.model.attention import Attend, CacheShape
 from minispec.engine.model.kv_scales import kv_scales
-from minispec.engine.model.linear import Kernels, Linear
+from minispec.engine.model.linear import Float16Linear, Kernels, Linear
 from minispec.engine.model.mlp import Mixture, dense_mlp
 from minispec.engine.model.quantized import Matrix
 from minispec.engine.model.rotary import HeadNorm, pair_up, rotation_at
-from minispec.engine.model.weights import Index, Weights
+from minispec.engine.model.weights import EMBEDDING, HEAD, Index, Weights
 from minispec.engine.parallel.shard import Shard
 
 M = TypeVar("M", torch.Tensor, Matrix)
+T = TypeVar("T")
+ENDS = "ends"  # the part of a model that is in no layer
+
+
+class Part(NamedTuple):
+    """How a layer or the ends were built, and the weights that came of it, for `update.py`."""
+
+    build: Callable[[Weights, Kernels], object]
+    kept: list[torch.Tensor | Float16Linear]
 
 
 class Taps(NamedTuple):
@@ -43,17 +53,22 @@ class Decoder:
         self.arch = arch
         self.kernels = kernels
         self.shard = shard
-        self.vocabulary = shard.part(arch.vocab_size)
-        self.embedding, self.head = read_tables(arch, weights, kernels, self.vocabulary)
+        self.vocabulary = rows = shard.part(arch.vocab_size)
+        self.ties_head = arch.tied_head and HEAD not in weights
+        self.parts: dict[str, Part] = {}
+
+        def add(name: str, build: Callable[[Weights, Kernels], T]) -> T:
+            self.parts[name] = part = Part(build, [])
+            return build(weights, replace(kernels, kept=part.kept))
+
+        self.embedding, self.head, self.norm = add(ENDS, functools.partial(_read_ends, arch, rows))
         hide = True if shard.rank else None  # None: unless there is a terminal
         progress = tqdm(range(arch.num_layers), "loading", leave=False, disable=hide, delay=2)
         self.layers = []
         for index in progress:
-            self.layers.append(Layer(arch, weights, kernels, shard, index))
+            build = functools.partial(Layer, arch, shard=shard, index=index)
+            self.layers.append(add(f"model.layers.{index}", build))
             torch.cuda.empty_cache()  # or the next weights would pin this layer's freed segments
-        self.norm = kernels.norm(
-            weights.read("model.norm.weight", (arch.hidden_size,)), arch.norm_eps
-        )
         self.frequencies = torch.tensor(arch.rope_frequencies).to(kernels.device)
         self.cache_shape = CacheShape.of(arch, shard.size)
         if kernels.fp8_cache:
@@ -98,12 +113,18 @@ def read_tables(
 ) -> tuple[torch.Tensor, Linear]:
     """These rows of the embedding and of the output layer."""
     table = (arch.vocab_size, arch.hidden_size), (rows,)
-    embedding = weights.read("model.embed_tokens.weight", *table)
+    embedding = weights.read(EMBEDDING, *table)
     # A CPU keeps it as stored, as only a few rows are ever read. A GPU's tied head shares it.
-    embedding = embedding if kernels.device.type == "cpu" else kernels.place(embedding)
-    stored_head = "lm_head.weight" in weights or not arch.tied_head
-    weight = weights.read("lm_head.weight", *table) if stored_head else embedding
+    embedding = (kernels.keep if kernels.device.type == "cpu" else kernels.place)(embedding)
+    weight = weights.read(HEAD, *table) if HEAD in weights or not arch.tied_head else embedding
     return embedding, kernels.output_layer(weight)
+
+
+def _read_ends(
+    arch: Architecture, rows: slice, weights: Weights, kernels: Kernels
+) -> tuple[torch.Tensor, Linear, Linear]:
+    norm = weights.read("model.norm.weight", (arch.hidden_size,))
+    return *read_tables(arch, weights, kernels, rows), kernels.norm(norm, arch.norm_eps)
 
 
 class Layer:

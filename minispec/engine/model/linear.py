@@ -8,7 +8,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -42,6 +42,8 @@ class Kernels:
     packing: str | None = None  # how a CPU keeps weights, if not in `dtype`: float16 or int8
     rounding: str | None = None  # what float matrices are quantized to: fp8, int8 or int4
     fp8_cache: bool = False
+    # If given, it collects every float weight in turn, so that `update.py` can overwrite them.
+    kept: "list[torch.Tensor | Float16Linear] | None" = field(default=None, compare=False)
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -58,25 +60,31 @@ class Kernels:
         return import_module("minispec.engine.model.fused") if _runs_triton(self.device) else None
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.dtype == torch.float16 and _overflows_float16(tensor):
+        if self.dtype == torch.float16 and overflows_float16(tensor):
             raise ConfigError("this model has weights too large for float16; set dtype to bfloat16")
-        return tensor.to(self.device, self.dtype)
+        return self.keep(tensor.to(self.device, self.dtype))
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.kept is not None:
+            self.kept.append(tensor)
+        return tensor
 
     def norm(self, weight: torch.Tensor, eps: float) -> Linear:
         """RMSNorm over the last dimension."""
-        size, weight = weight.shape[-1], self.place(weight)
+        size = weight.shape[-1]
         if self.device.type != "cpu" or self.dtype != torch.float32:
+            weight = self.place(weight)
             if weight.dim() == 1:
                 return lambda x: F.rms_norm(x, (size,), weight, eps)
             return lambda x: F.rms_norm(x, (size,), None, eps).mul_(weight)
         # On a CPU `F.rms_norm` is a dozen small operations, and a drafter's step is bound by their
         # number. This is four: x / sqrt(mean(x²) + eps) = x·√n / hypot(‖x‖, √(n·eps)).
-        scaled, floor = weight * size**0.5, torch.tensor((size * eps) ** 0.5)
+        scaled, floor = self.place(weight.float() * size**0.5), torch.tensor((size * eps) ** 0.5)
         norm = torch.linalg.vector_norm
         return lambda x: torch.div(x, norm(x, 2, -1, True).hypot_(floor)).mul_(scaled)
 
     def add_and_norm(self, weight: torch.Tensor, eps: float) -> AddAndNorm:
-        weight = self.place(weight).contiguous()
+        weight = self.place(weight.contiguous())
         norm, fused = self.norm(weight, eps), self.fused
 
         def run(hidden: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
@@ -135,8 +143,11 @@ class Kernels:
             return _pack_int8_in_basis(weight, bias)
         if self.packing == "int8" and not outliers:
             return _pack_int8(weight.float(), bias)
-        if self.packing and not _overflows_float16(weight):  # packing would clip it
-            return _pack_float16(weight.float(), bias)
+        if self.packing and not overflows_float16(weight):  # packing would clip it
+            layer = Float16Linear(weight, bias)
+            if self.kept is not None:
+                self.kept.append(layer)
+            return layer
         return functools.partial(F.linear, weight=self.place(weight), bias=bias)
 
 
@@ -170,12 +181,13 @@ def choose_kernels(
 
 def has_packed_kernels() -> bool:
     try:
-        _pack_float16(torch.ones(8, 8), None)(torch.ones(1, 8))
+        Float16Linear(torch.ones(8, 8), None)(torch.ones(1, 8))
     except (AttributeError, RuntimeError, NotImplementedError):
         return False
     return True
 
 
+@functools.cache
 def _runs_triton(device: torch.device) -> bool:
     if device.type != "cuda" or not find_spec("triton") or hardware.describe_gpu(device).major < 8:
         return False
@@ -187,18 +199,29 @@ def _runs_triton(device: torch.device) -> bool:
     return True
 
 
-def _overflows_float16(tensor: torch.Tensor) -> bool:
+def overflows_float16(tensor: torch.Tensor) -> bool:
     if tensor.is_meta or tensor.dtype == torch.float16 or not tensor.numel():
         return False
     least, most = torch.aminmax(tensor)
     return max(-least.item(), most.item()) > torch.finfo(torch.float16).max
 
 
-def _pack_float16(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+class Float16Linear:
     """16-bit weights with float32 arithmetic."""
-    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    run = _unwrapped(torch.ops.quantized.linear_dynamic_fp16.default)
-    return lambda x: run(x, packed)
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._run = _unwrapped(torch.ops.quantized.linear_dynamic_fp16.default)
+        self.pack(weight, bias)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._run(x, self._packed)
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous(), bias)
+
+    def unpack(self) -> torch.Tensor:
+        weight: torch.Tensor = torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
+        return weight
 
 
 def _pack_int8(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:

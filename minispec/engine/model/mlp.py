@@ -144,10 +144,11 @@ def _read_expert(
 ) -> Pair:
     """Checkpoints store experts one by one, or all of a layer's fused into two tensors."""
     count, inner, hidden = arch.num_experts, arch.expert_size, arch.hidden_size
-    if (fused := f"{name}.experts.gate_up_proj") not in weights:
+    fused, down = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
+    if fused not in weights and down not in weights:
         return _read_pair(weights, f"{name}.experts.{expert}", inner, hidden, shard)
     part = shard.part(inner)
     halves = (part, slice(inner + part.start, inner + part.stop))
     gate_up = [weights.matrix(fused, (count, 2 * inner, hidden), (expert, half)) for half in halves]
     columns = (expert, slice(None), part)
-    return gate_up, weights.read(f"{name}.experts.down_proj", (count, hidden, inner), columns)
+    return gate_up, weights.read(down, (count, hidden, inner), columns)

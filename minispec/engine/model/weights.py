@@ -50,9 +50,15 @@ class SafetensorsWeights(Weights):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         """As it is stored, unchecked."""
-        with _open(self._paths[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        key = self._keys.get(name, name)
+        with _open(self._paths[key]) as file:
+            tensor: torch.Tensor = file.get_tensor(key)
             return tensor.clone()
+
+    @property
+    def names(self) -> list[str]:
+        """Of each tensor once, as a whole model has it."""
+        return list({key: name for name, key in reversed(self._keys.items())}.values())
 
     @property
     def file_bytes(self) -> int:

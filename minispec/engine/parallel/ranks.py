@@ -20,7 +20,7 @@ import torch.distributed as dist
 from minispec.api.drafts import MAX_TREE_NODES
 from minispec.api.errors import ConfigError, MinispecError, first_line
 from minispec.config import EngineConfig
-from minispec.engine.batch import Batch, Move, Span, View
+from minispec.engine.batch import Batch, Move, Span, View, WeightShapes
 from minispec.engine.children import Child, scratch_folder
 from minispec.engine.parallel.shard import Shard
 
@@ -33,7 +33,7 @@ ENDED = "a tensor-parallel rank ended while starting"
 
 # MessagePack has no arrays, and no integers beyond 64 bits: blocks and masks travel as bytes.
 WireSpan = tuple[int, int, bytes, list[tuple[int, int, bytes]]]
-WireBatch = tuple[list[int], list[WireSpan], list[int], list[Move], bool, int]
+WireBatch = tuple[list[int], list[WireSpan], list[int], list[Move], bool, WeightShapes | None, int]
 
 
 def encode(batch: Batch) -> bytes:
@@ -44,14 +44,13 @@ def encode(batch: Batch) -> bytes:
             for position, prefix, extra in span.views or ()
         ]
         spans.append((span.start, span.end, array("i", span.blocks).tobytes(), views))
-    return msgspec.msgpack.encode(
-        (batch.tokens, spans, batch.logit_rows, batch.moves, batch.record_anew, batch.num_fed)
-    )
+    rest = batch.logit_rows, batch.moves, batch.record_anew, batch.update, batch.num_fed
+    return msgspec.msgpack.encode((batch.tokens, spans, *rest))
 
 
 def decode(data: bytes | bytearray) -> Batch:
-    tokens, spans, logit_rows, moves, anew, num_fed = msgspec.msgpack.decode(data, type=WireBatch)
-    batch = Batch(tokens, [], logit_rows, moves, anew, num_fed)
+    tokens, spans, rows, moves, anew, update, num_fed = msgspec.msgpack.decode(data, type=WireBatch)
+    batch = Batch(tokens, [], rows, moves, anew, update, num_fed)
     for start, end, blocks, sent in spans:
         views = [View(position, prefix, int.from_bytes(extra)) for position, prefix, extra in sent]
         batch.spans.append(Span(start, end, array("i", blocks), views or None))

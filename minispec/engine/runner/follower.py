@@ -29,6 +29,8 @@ def follow(config: EngineConfig, ranks: Ranks) -> None:
         while batch := ranks.receive():
             if batch.record_anew:
                 runner.record_graphs()
+            elif batch.update:
+                runner.overwrite(batch.update, None)
             elif batch.tokens:
                 runner.run_shard(batch)
     except RuntimeError as error:

@@ -14,9 +14,10 @@ from minispec.api.errors import ConfigError, UnavailableError, first_line
 from minispec.api.options import is_kind
 from minispec.config import EngineConfig
 from minispec.engine.attention import backends
-from minispec.engine.batch import Batch
+from minispec.engine.batch import Batch, WeightShapes
 from minispec.engine.device import hardware
 from minispec.engine.device.transfer import Download, upload
+from minispec.engine.model import update
 from minispec.engine.model.architecture import check_divisible, read_architecture
 from minispec.engine.model.decoder import Taps
 from minispec.engine.model.files import ModelFiles
@@ -110,6 +111,28 @@ class Runner:
                     (),
                     self._hidden_layers,
                 )
+
+    def update_weights(self, checked: update.Update) -> None:
+        for part, tensors in checked:
+            shapes = part, {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            with self._in_step_with_ranks(Batch(update=shapes)):
+                self.overwrite(shapes, tensors)
+
+    @torch.inference_mode()
+    def overwrite(self, shapes: WeightShapes, tensors: update.Tensors | None) -> None:
+        """Only rank 0 is given the `tensors`."""
+        (part, by_name), dtype = shapes, self.model.kernels.dtype
+
+        def share(name: str) -> torch.Tensor:
+            """Whole tensors wait on the host, as a GPU has room only for its slices."""
+            tensor = torch.zeros(by_name[name], dtype=dtype, device=self.device)
+            return self.model.shard.sum(tensor.copy_(tensors[name]) if tensors else tensor).cpu()
+
+        with hardware.current(self.device):
+            whole = (
+                tensors if tensors and not self.ranks else {name: share(name) for name in by_name}
+            )
+            update.overwrite(self.model, part, whole)
 
     @property
     def asynchronous(self) -> bool:

@@ -17,12 +17,18 @@ from minispec.api.drafts import Draft
 from minispec.engine.device.transfer import upload
 from minispec.engine.sampling import noise
 from minispec.engine.sampling.largest import largest
-from minispec.engine.sampling.rows import Filters, RunTail, eagerly, rounded_width, row_settings
+from minispec.engine.sampling.rows import (
+    SORTED_ROWS,
+    Filters,
+    RunTail,
+    eagerly,
+    rounded_width,
+    row_settings,
+)
 from minispec.engine.work import Work
 
 CANDIDATES = 1024  # the most tokens that min-p, top-k and top-p are first looked for among
 TIES = 12  # candidates past the top k, which in 16 bits often tie with the k-th
-SORTED_ROWS = 64  # whose whole vocabulary is sorted at once
 ALL_BUT_A_TRACE = 1 - 1e-6  # of p is taken away, so that a q that covers it leaves a draw from p
 OPEN = -1  # as a pick: the row keeps more tokens than its candidates
 

@@ -10,6 +10,8 @@ from minispec.engine.device.transfer import upload
 from minispec.engine.sampling.sampler import SETTINGS
 from minispec.engine.work import Work
 
+SORTED_ROWS = 64  # whose whole vocabulary is sorted at once
+
 # A draw: (logits, *arrays) -> results, each with a row for each row of the logits. It does nothing
 # on the host, so a graph can replay it.
 Tail = Callable[..., Sequence[torch.Tensor]]

@@ -124,6 +124,7 @@ def test_pytorch_takes_over_where_triton_cannot_run(monkeypatch, caplog, lacking
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(linear, "find_spec", lambda name: name != lacking)
     monkeypatch.setattr(hardware, "describe_gpu", lambda _: Gpu(7 if lacking == "Ampere" else 8))
+    monkeypatch.setattr(linear, "_runs_triton", linear._runs_triton.__wrapped__)  # not cached
     kernels = Kernels(torch.device("cpu" if lacking == "GPU" else "cuda"), torch.float16)
     assert kernels.fused is (None if lacking else fused)
     assert ("C compiler" in caplog.text) == (lacking == "compiler")

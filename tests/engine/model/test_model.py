@@ -122,7 +122,7 @@ def test_the_fast_paths_agree_with_transformers_on_a_real_model(real, quantizati
     ids=str,
 )
 def test_the_basis_of_int8_changes_nothing_but_the_rounding(tmp_path, monkeypatch, options):
-    for packer in ("_pack_int8", "_pack_float16"):
+    for packer in ("_pack_int8", "Float16Linear"):
         monkeypatch.setattr(linear, packer, lambda w, b: partial(F.linear, weight=w, bias=b))
     folder = save_model(tmp_path, tokenizer=False, **options)
     engine = make_engine(folder, dtype="auto", quantization="int8")

@@ -148,9 +148,10 @@ class Drafter:
 
     def _steps_within(self, pass_s: float, late_s: float) -> int:
         """Steps that ran on past the target's pass would hold up those for its next."""
-        if not (pass_s and self._fan_step_s):
+        step_s = statistics.median(self._fan_step_s or [0.0])
+        if not (pass_s and step_s):
             return MAX_AHEAD
-        return max(LEAST_STEPS, int((pass_s - late_s) / statistics.median(self._fan_step_s)))
+        return max(LEAST_STEPS, int((pass_s - late_s) / step_s))
 
     def _launch_next(self, max_prefill_tokens: int | None) -> DraftFlight | None:
         work = self._work(max_prefill_tokens)

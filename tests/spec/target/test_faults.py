@@ -24,7 +24,7 @@ def timed(world, count=60, prompt=PROMPT):
 
 def test_seeded_fault_schedules(tmp_path):
     schedules = Schedules(tmp_path)
-    seen = sum(map(schedules.run, range(40)), Counter())
+    seen = sum(map(schedules.run, [*range(40), 79]), Counter())  # 79 has steps that take no time
     for event in ("accepted", "stale", "malformed", "resync", "full", "queue_full", "preemptions"):
         assert seen[event], event
     assert seen["breaker_trips"] and seen["target restarts"] and seen["branch guesses"]

@@ -48,8 +48,9 @@ def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     """Outermost, so that a preflight needs no API key and a page can read every error."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        # A browser sends a plain-text POST with no preflight, and only hides the answer.
-        if "*" in origins or not _is_foreign(Headers(scope=scope), origins):
+        # A browser sends a plain-text POST with no preflight, and only hides the answer. A page
+        # of the same origin is no exception: any site can point its own name at this address.
+        if "*" in origins or Headers(scope=scope).get("origin") in (None, *origins):
             await app(scope, receive, send)
         else:
             message = "this page's origin is not among the server's --allowed-origins"
@@ -64,11 +65,3 @@ def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
         allow_headers=["*"],
         expose_headers=["Retry-After", "X-Request-Id"],
     )
-
-
-def _is_foreign(headers: Headers, origins: Sequence[str]) -> bool:
-    """Whether another site's page sent it. One behind the same proxy is no other site."""
-    origin = headers.get("origin")
-    if origin is None or origin in origins or headers.get("sec-fetch-site") == "same-origin":
-        return False
-    return origin.partition("://")[2] != headers.get("host")

@@ -245,12 +245,12 @@ def test_no_page_is_allowed_by_default(server):
     [
         ({"Origin": PAGE}, 403),
         ({"Origin": "null", "Sec-Fetch-Site": "cross-site"}, 403),
-        ({"Origin": PAGE, "Sec-Fetch-Site": "same-origin"}, 200),
-        ({"Origin": PAGE, "Host": "page.test"}, 200),
+        ({"Origin": PAGE, "Sec-Fetch-Site": "same-origin"}, 403),
+        ({"Origin": PAGE, "Host": "page.test"}, 403),  # a name that now resolves to the server
         ({}, 200),
     ],
 )
-def test_a_post_that_needs_no_preflight_runs_only_for_the_same_site(server, headers, status):
+def test_a_post_that_needs_no_preflight_runs_for_no_page(server, headers, status):
     headers = {"Content-Type": "text/plain", **headers}
     body = json.dumps({"prompt": "Hi", "max_tokens": 1})
     response = server.http.post(f"{server.url}/v1/completions", content=body, headers=headers)

@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from examples import train_head
 from minispec import LLM
+from tests.spec.heads.support import open_llm, record_proposals
 from tests.support.engines import EXACT, greedy
 from tests.support.models import reference_greedy
 
@@ -62,3 +65,27 @@ def test_the_tree_proposer_offers_each_way_that_the_text_has_gone(target, tmp_pa
     lines = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
     assert {line["mode"] for line in lines} == {"Followers"}
     assert max(line["accepted"][0] for line in lines) >= 3
+
+
+def test_the_engine_drafts_what_the_trainers_head_predicts(target, tmp_path, capsys):
+    questions, folder = tmp_path / "questions.jsonl", tmp_path / "head"
+    questions.write_text('{"question": "Why?"}\n' * 2)
+    flags = ["--held-out=1", "--max-tokens=16", "--epochs=150"]
+    head, [(first, states, _, _)] = train_head.main([target, str(questions), str(folder), *flags])
+    assert float(re.search(r"(\S+) tokens a pass", capsys.readouterr().out)[1]) > 2
+
+    with open_llm(target, str(folder), {"num_speculative_tokens": 3}) as llm:
+        proposals = record_proposals(llm.engine)
+        [result] = llm.chat([{"role": "user", "content": "Why?"}], greedy(16), use_tqdm=False)
+    predicted = torch.stack(list(head(states, first)), 1).softmax(2).max(2)
+    [rounds], answer, row = proposals.values(), result.outputs[0].token_ids, 0
+    for drafts in rounds[:3]:  # the trainer is given the true tokens, so up to the first wrong one
+        right = [
+            draft.token == token for draft, token in zip(drafts, answer[row + 1 :], strict=False)
+        ]
+        accepted = [*right, False].index(False)
+        for depth, draft in enumerate(drafts[: accepted + 1]):
+            assert draft.token == predicted.indices[row, depth]
+            assert draft.confidence == pytest.approx(predicted.values[row, depth].item(), abs=2e-3)
+        row += accepted + 1
+    assert row > 6

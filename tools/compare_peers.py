@@ -51,7 +51,7 @@ def main() -> None:
         parser.error(f"--peers takes one or both of {', '.join(PEERS)}")
     benchmark = Benchmark(args)
     with benchmark.rig() as rig:
-        slots = max(level or benchmark.workload.num_prompts for level in benchmark.concurrencies)
+        slots = max(load.concurrency or benchmark.workload.num_prompts for load in benchmark.loads)
         peers = [peer(rig, name, args, slots, benchmark.config.equal_hardware) for name in names]
         benchmark.run(rig, benchmark.contenders(rig) + peers)
 

@@ -10,6 +10,7 @@ import dataclasses
 
 from minispec.api.errors import ConfigError
 from minispec.bench import client, report
+from minispec.bench.loads import Load
 from minispec.bench.measure import measure
 from minispec.bench.methods import METHODS
 from minispec.bench.rig import Contender, Rig
@@ -56,11 +57,11 @@ class Suite:
 
     def trees(self) -> None:
         """Only its counts matter, so a wait for drafts is never cut short."""
+        patient = "num_speculative_tokens=7, draft_timeout_ms=60_000"
         contenders = [
-            self.one(method, f"{method}, {shape}", num_drafts=7, changes=changes)
+            self.one(f"{method}({patient}, tree_nodes={nodes})", f"{method}, {shape}")
             for method in ("standalone", "ordinary")
             for shape, nodes in (("chain", 0), ("tree", 15))
-            for changes in [{"tree_nodes": nodes, "draft_timeout_ms": 60_000}]
         ]
         for name, dataset in (("gsm8k", {}), ("chat", {"dataset": self.args.spec_bench})):
             self.run(f"trees-{name}", contenders, self.prompts(6, 80, **dataset), 6, repeats=1)
@@ -74,14 +75,14 @@ class Suite:
     def useless(self) -> None:
         contenders = [
             self.one("plain"),
-            self.one("standalone-auto", changes={"load_format": "dummy"}),
-            self.one("auto", drafter_flags=["--load-format=dummy"]),
+            self.one("standalone-auto(load_format='dummy')", "standalone-auto"),
+            self.one("auto(load_format='dummy')", "auto"),
         ]
         self.run("useless", contenders, self.prompts(6, 64))
 
     def users(self) -> None:
-        both = [self.one("auto"), self.one("auto", "auto, 0.25 a second", user_rate=0.25)]
-        self.run("users", both, self.prompts(9, 96))
+        both = [self.one("auto"), self.one("auto", "auto, 0.25 a second", user_tokens=16)]
+        self.run("users", both, self.prompts(9, 96), user_rate=0.25)
 
     def one(self, method: str, name: str | None = None, **options) -> Contender:
         return self.rig.contender(method, name, keep_cache=True, **options)
@@ -102,7 +103,9 @@ class Suite:
         changes |= {"num_prompts": count, "max_tokens": max_tokens}
         return self.benchmark.make_bodies(dataclasses.replace(self.benchmark.workload, **changes))
 
-    def run(self, name, contenders, bodies, streams=1, repeats=3, cached=True) -> None:
+    def run(
+        self, name, contenders, bodies, streams=1, repeats=3, cached=True, user_rate=None
+    ) -> None:
         """The first contender is the baseline. With one stream, each repeat has its own prompts."""
         self.rig.wait_until_healthy()
         if cached:
@@ -110,7 +113,8 @@ class Suite:
             reading = [body | {"max_tokens": 1} for body in bodies]
             asyncio.run(client.load(contenders[0].endpoint, reading, 1))
         options = {"baseline": contenders[0].name, "warm_up": not cached}
-        rows = measure(contenders, bodies, [streams], repeats, deal=streams == 1, **options)
+        loads = [Load(streams, drafter_request_rate=user_rate)]
+        rows = measure(contenders, bodies, loads, repeats, deal=streams == 1, **options)
         folder = report.prepare_folder(str(self.benchmark.folder / name))
         report.record(rows, folder, self.benchmark.settings)
         for trace in self.rig.folder.glob("trace-*.jsonl"):

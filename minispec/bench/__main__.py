@@ -5,6 +5,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from minispec.api.errors import ConfigError
 from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
@@ -30,7 +32,7 @@ def prompts(args: argparse.Namespace) -> None:
 
 def plot(args: argparse.Namespace) -> None:
     """Draw a trace: the target and its drafter on one timeline, and how its drafts fared."""
-    from minispec.bench.plots import plot_timeline
+    from minispec.bench.plots import formats, plot_timeline
 
     rounds = read_trace(args.trace)
     first = args.first
@@ -38,15 +40,17 @@ def plot(args: argparse.Namespace) -> None:
         first = next((index for index, each in enumerate(rounds) if not each.warm_up), 0)
     if not 0 <= first < len(rounds) or args.rounds < 1:
         raise ConfigError(f"--first and --rounds choose none of the trace's {len(rounds)} rounds")
-    output = args.output or Path(args.trace).with_suffix(".png")
-    plot_timeline(rounds[first:][: args.rounds], output, is_simulated(Path(args.trace).parent))
-    print(f"Saved in {output}")
+    outputs = [args.output] if args.output else formats(Path(args.trace))
+    simulated = is_simulated(Path(args.trace).parent)
+    plot_timeline(rounds[first:][: args.rounds], *outputs, simulated=simulated)
+    print(f"Saved in {' and '.join(map(str, outputs))}")
 
 
 def plan(args: argparse.Namespace) -> None:
     """Predict each method's speed, latency and cost, by simulating the real policies."""
     rows = planning.predict(from_flags(PlanConfig, args))
-    print(json.dumps({"predicted": rows}) if args.json else table(rows, planning.COLUMNS))
+    as_json = msgspec.json.encode({"predicted": rows}).decode()  # an endless latency is null
+    print(as_json if args.json else table(rows, planning.COLUMNS))
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "python -m minispec.bench") -> None:
@@ -60,7 +64,9 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m minispec.benc
     benchmark_parser(parsers[run])
     parsers[prompts].add_argument("file")
     parsers[plot].add_argument("trace")
-    parsers[plot].add_argument("--output", help="the picture (default: the trace's name, as .png)")
+    parsers[plot].add_argument(
+        "--output", help="the picture (default: the trace's name, as .png and .pdf)"
+    )
     parsers[plot].add_argument(
         "--first", type=int, help="the first round (default: after any warm-up)"
     )

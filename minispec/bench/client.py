@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,9 @@ import msgspec
 from minispec.api.errors import MinispecError
 from minispec.bench.loopback import LoopbackTransport
 
-Body = dict[str, Any]
+Body = dict[str, Any]  # of a request, but for its `category`, which is not sent
+
+MAX_BACKGROUND = 256  # open requests, as in the paper
 
 
 @dataclass
@@ -25,6 +28,9 @@ class Answer:
     tokens: int = 0
     text: str = ""
     speculation: dict[str, int] = field(default_factory=dict)
+    category: str | None = None
+    request_id: str | None = None
+    passes: int = 0  # after its first token; only the bench's own server tells
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,11 @@ async def ask(http: httpx.AsyncClient, body: Body, sent_s: float | None = None) 
     answer, pieces, counted = Answer(sent_s or time.perf_counter()), [], None
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    answer.category = body.pop("category", None)
     try:
         async with http.stream("POST", route, json=body) as response:
-            if response.status_code != 200:
-                detail = (await response.aread()).decode(errors="replace")[:500]
-                raise MinispecError(f"{response.url} answered {response.status_code}: {detail}")
+            await _check(response)
+            answer.request_id = response.headers.get("X-Request-Id")
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line[5:].strip() == "[DONE]":
                     continue
@@ -109,15 +115,44 @@ async def load(
                 task.cancel()
 
 
+@contextlib.asynccontextmanager
 async def background(
-    endpoint: Endpoint, bodies: Callable[[], Body], rate: float, stop: asyncio.Event
-) -> list[Answer]:
-    """Requests at even intervals until `stop`. Those under way then run to their end."""
+    endpoint: Endpoint | None, bodies: Callable[[], Body], rate: float | None
+) -> AsyncIterator[list[float]]:
+    """Requests at even intervals during the block. Gives their seconds, once all have ended.
+
+    They are not streamed, as that would take the client's time from the servers.
+    """
+    latencies_s: list[float] = []
+    if not (endpoint and rate):
+        yield latencies_s
+        return
+
+    async def one() -> None:
+        sent_s = time.perf_counter()
+        await _check(await http.post("/v1/completions", json=bodies() | endpoint.extra))
+        latencies_s.append(time.perf_counter() - sent_s)
+
+    async def arrive() -> None:
+        started_s = time.perf_counter()
+        for count in itertools.count(1):
+            if len(tasks) - len(latencies_s) < MAX_BACKGROUND:
+                tasks.append(asyncio.create_task(one()))
+            await asyncio.sleep(started_s + count / rate - time.perf_counter())
+
     async with endpoint.connect() as http:
-        tasks, due_s = [], time.perf_counter()
-        while not stop.is_set():
-            tasks.append(asyncio.create_task(ask(http, bodies())))
-            due_s += 1 / rate
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), max(1e-3, due_s - time.perf_counter()))
-        return await asyncio.gather(*tasks)
+        tasks: list[asyncio.Task[None]] = []
+        arrivals = asyncio.create_task(arrive())
+        try:
+            yield latencies_s
+            arrivals.cancel()
+            await asyncio.gather(*tasks)
+        finally:
+            for task in (arrivals, *tasks):
+                task.cancel()
+
+
+async def _check(response: httpx.Response) -> None:
+    if response.status_code != 200:
+        detail = (await response.aread()).decode(errors="replace")[:500]
+        raise MinispecError(f"{response.url} answered {response.status_code}: {detail}")

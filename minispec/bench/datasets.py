@@ -17,6 +17,7 @@ ROLES |= {"bing": "assistant", "model": "assistant", "developer": "system"}
 class Row(NamedTuple):
     prompt: str | Messages | None  # None if the row has nothing to ask
     answer: str | None = None  # for few-shot examples
+    category: str | None = None
 
 
 def read_rows(path: str) -> list[Row]:
@@ -24,7 +25,7 @@ def read_rows(path: str) -> list[Row]:
     rows = []
     for line, value in _values(path):
         try:
-            rows.append(_recognise(value))
+            rows.append(_recognise(value)._replace(category=_category(value)))
         except ValueError as error:
             raise ConfigError(f"{path}, line {line}: {error}") from None
     if not any(row.prompt for row in rows):
@@ -151,6 +152,11 @@ def _recognise(value: Any) -> Row:
         f"no prompt among the keys {', '.join(value) or '(none)'}; expected prompt, messages, "
         "question, problem, turns, conversations, or context with input"
     )
+
+
+def _category(value: Any) -> str | None:
+    category = _lower(value).get("category") if isinstance(value, dict) else None
+    return category if isinstance(category, str) else None
 
 
 def _prompt_field(prompt: Any) -> str | Messages | None:

@@ -2,10 +2,13 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from minispec.api.errors import ConfigError
 from minispec.api.options import option
+from minispec.bench.loads import parse_numbers
 from minispec.bench.simulate import System
 from minispec.bench.traces import read_trace
 from minispec.config.base import Config
@@ -30,8 +33,8 @@ class PlanConfig(Config):
     trace: str | None = option(None, "take the next three, where not given, from this trace")
     target_ms: str | None = option(None, "a pass by its tokens, like 1:160,4:170,64:900, or flat")
     drafter_ms: str | None = option(None, "a draft step by its sequences, likewise")
-    acceptance: float | None = option(
-        None, f"how often a guess is right (default with --gpu: {USUAL_ACCEPTANCE})", ge=0, le=1
+    acceptance: Any = option(
+        None, f"how often a guess is right, or a list (default with --gpu: {USUAL_ACCEPTANCE})"
     )
     link_latency_ms: float = option(0.0, "of a round trip", ge=0)
     targets: int = option(1, "that share the drafter; speeds are for each", ge=1, le=64)
@@ -74,6 +77,12 @@ class PlanConfig(Config):
         if self.shared_prefix_len >= self.input_len:
             raise ConfigError("--shared-prefix-len is a part of --input-len, and so is less")
 
+    @property
+    def acceptances(self) -> Sequence[float | None]:
+        if self.acceptance is None:
+            return [None]
+        return parse_numbers("--acceptance", str(self.acceptance), most=1)
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -82,12 +91,14 @@ class Deployment:
     max_batch: int | None = None  # that the target's KV pool holds
 
 
-def deployments(config: PlanConfig, drafting: bool) -> tuple[Deployment, Deployment]:
+def deployments(
+    config: PlanConfig, drafting: bool, acceptance: float | None
+) -> tuple[Deployment, Deployment]:
     """With a target that has its device to itself, and with the draft model beside it."""
-    passes, steps, acceptance = _fit(config.trace) if config.trace else ({}, {}, None)
+    passes, steps, traced = _fit(config.trace) if config.trace else ({}, {}, None)
     passes = parse_points("--target-ms", config.target_ms) or passes
     steps = parse_points("--drafter-ms", config.drafter_ms) or steps
-    acceptance = acceptance if config.acceptance is None else config.acceptance
+    acceptance = traced if acceptance is None else acceptance
     if config.gpu:
         if drafting and not (config.draft_model or config.drafter_ms):
             raise ConfigError("every method but plain needs --draft-model or --drafter-ms")

@@ -1,6 +1,7 @@
 """`bench plan`: predicts a deployment's speed, latency and cost from its step costs."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -50,15 +51,15 @@ def throughput(system: System, method: str, num_drafts: int, batch: int) -> floa
 
 
 def predict(config: PlanConfig) -> list[Row]:
-    """A row for each load and method, at that method's best draft length."""
+    """A row for each acceptance, load and method, at that method's best draft length."""
     methods = split_methods(config.methods)
     for name in methods:
         _check(name)
     lengths = parse_counts("--num-speculative-tokens", config.num_speculative_tokens)
     loads = [None] if config.request_rate else parse_counts("--concurrency", config.concurrency)
-    alone, beside = deployments(config, drafting=methods != ["plain"])
+    cases = [deployments(config, methods != ["plain"], each) for each in config.acceptances]
     rows = []
-    for concurrency in loads:
+    for (alone, beside), concurrency in itertools.product(cases, loads):
         own = [
             _row(config, beside if name == "standalone" else alone, name, lengths, concurrency)
             for name in methods
@@ -75,11 +76,14 @@ def predict(config: PlanConfig) -> list[Row]:
 def _check(name: str) -> None:
     if name in METHODS:
         return
-    if not is_plugin(name) or "@" in name:
+    method = Method.parse(name) if is_plugin(name) else None
+    if method is None or method.model:
         raise ConfigError(
             f"--methods: {name!r} is not one of {', '.join(METHODS)}, or module:Class"
         )
-    if Method.parse(name).kind != "remote":
+    if method.changes:
+        raise ConfigError(f"{name}: in a plan, only the class's own parameters are arguments")
+    if method.kind != "remote":
         raise ConfigError(f"{name} is a proposer: only `bench run` can tell how well it guesses")
 
 

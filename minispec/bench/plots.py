@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from minispec.api.errors import ConfigError
-from minispec.bench.report import Row
+from minispec.bench.report import Row, load_of
 from minispec.bench.text import printable
 from minispec.bench.timeline import Timeline
 from minispec.bench.traces import TracedRound
@@ -42,15 +42,18 @@ Bar = tuple[float, float, float]  # its value, and the ends of its whiskers
 @rc_context({"text.parse_math": False, "text.usetex": False})  # a name may hold $ or \
 def plot_results(rows: Sequence[Row], folder: Path) -> None:
     speeds: dict[str, Callable[[Row], Bar]] = {
-        "Output of all streams (tokens/s)": lambda row: _with_range(row, "output_tokens_per_s"),
-        "Decoding of one stream (tokens/s)": lambda row: _with_range(row, "decode_tokens_per_s"),
+        "All streams (tokens/s)": lambda row: _with_range(row, "output_tokens_per_s"),
+        "One stream, decoding (tokens/s)": lambda row: _with_range(row, "decode_tokens_per_s"),
     }
+    if any(row.get("tokens_per_pass") for row in rows):
+        speeds = {"Tokens a pass": lambda row: (row["tokens_per_pass"] or 0,) * 3, **speeds}
     latencies: dict[str, Callable[[Row], Bar]] = {
         "Time to first token (s)": lambda row: _with_tail(row["time_to_first_token_s"]),
         "Time per token (s)": lambda row: _with_tail(row["time_per_token_s"]),
     }
     _plot_bars(rows, speeds, "Median, and range of the repeats", folder / "throughput.png")
-    _plot_bars(rows, latencies, "Median, and 99th percentile", folder / "latency.png")
+    if any(row["time_to_first_token_s"] for row in rows):  # a steady state has no whole answers
+        _plot_bars(rows, latencies, "Median, and 99th percentile", folder / "latency.png")
     if drafting := [row for row in rows if row.get("drafted_by_position")]:
         _plot_acceptance(drafting, folder / "acceptance.png")
 
@@ -77,12 +80,10 @@ def _legend_label(name: str) -> str:
 
 
 def _grouped(rows: Sequence[Row], key: str) -> dict[Any, list[Row]]:
-    values = dict.fromkeys(row.get(key) for row in rows)
-    return {value: [row for row in rows if row.get(key) == value] for value in values}
-
-
-def _load(concurrency: int | None) -> str:
-    return f"concurrency {concurrency or 'not capped'}"
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(str(load_of(row)) if key == "load" else row.get(key), []).append(row)
+    return groups
 
 
 def _plot_bars(
@@ -101,7 +102,7 @@ def _plot_bars(
 
 
 def _draw_bars(axes: Axes, rows: list[Row], read: Callable[[Row], Bar]) -> None:
-    methods, levels = list(_grouped(rows, "method")), _grouped(rows, "concurrency")
+    methods, levels = list(_grouped(rows, "method")), _grouped(rows, "load")
     height = 0.8 / len(levels)
     for index, (level, own) in enumerate(levels.items()):
         places = [methods.index(row["method"]) + (index + 0.5) * height - 0.4 for row in own]
@@ -110,7 +111,7 @@ def _draw_bars(axes: Axes, rows: list[Row], read: Callable[[Row], Bar]) -> None:
             [max(0, value - low) for value, low, _ in values],
             [max(0, high - value) for value, _, high in values],
         ]
-        bars = axes.barh(places, [v for v, *_ in values], height, xerr=errors, label=_load(level))
+        bars = axes.barh(places, [v for v, *_ in values], height, xerr=errors, label=level)
         axes.bar_label(bars, fmt=_label, padding=3)
     axes.set(yticks=range(len(methods)), yticklabels=[_wrapped(method) for method in methods])
     axes.set_ylim(len(methods) - 0.5, -0.5)
@@ -121,9 +122,9 @@ def _plot_acceptance(rows: Sequence[Row], path: Path) -> None:
     """A line of panels for each data set and load. A position is a depth, in a tree."""
     methods = list(_grouped(rows, "method"))
     lines = {
-        ", ".join(filter(None, (dataset and _wrapped(dataset), _load(level)))): own
+        ", ".join(filter(None, (dataset and _wrapped(dataset), _wrapped(level)))): own
         for dataset, of_dataset in _grouped(rows, "dataset").items()
-        for level, own in _grouped(of_dataset, "concurrency").items()
+        for level, own in _grouped(of_dataset, "load").items()
     }
     figure = Figure((WIDTH_INCHES, 1.2 + 2.4 * len(lines)), layout="constrained")
     grid = figure.subplots(len(lines), 2, sharey=True, squeeze=False)
@@ -133,9 +134,10 @@ def _plot_acceptance(rows: Sequence[Row], path: Path) -> None:
             positions, index = range(1, len(drafted) + 1), methods.index(row["method"])
             style: dict[str, Any] = {"color": f"C{index}", "label": _legend_label(row["method"])}
             style["marker"] = MARKERS[index % len(MARKERS)]
-            reached.plot(positions, [count / drafted[0] for count in drafted], **style)
+            passes = drafted[0] / (row.get("drafted_share") or 1)
+            reached.plot(positions, [count / passes for count in drafted], **style)
             stood.plot(positions, [a / d for a, d in zip(accepted, drafted, strict=True)], **style)
-        for axes, label in ((reached, "Drafted, of proposals"), (stood, "Accepted, of drafted")):
+        for axes, label in ((reached, "Drafted, of passes"), (stood, "Accepted, of drafted")):
             axes.set(title=title, xlabel="Position", ylabel=label, ylim=(-0.05, 1.05))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _finish_results(figure, rows, "Acceptance by position", path)
@@ -146,15 +148,22 @@ def _finish_results(figure: Figure, rows: Sequence[Row], title: str, path: Path)
         title = f"{SIMULATED}. {title}"
     if rows[0].get("synthetic_acceptance") is not None:
         title += " (synthetic acceptance)"
-    _finish(figure, title, path)
+    finish(figure, title, *formats(path))
 
 
-def plot_timeline(rounds: Sequence[TracedRound], path: str | Path, simulated: bool = False) -> None:
+def formats(path: Path) -> tuple[Path, Path]:
+    """One to look at, and one for a paper."""
+    return path.with_suffix(".png"), path.with_suffix(".pdf")
+
+
+def plot_timeline(
+    rounds: Sequence[TracedRound], *paths: str | Path, simulated: bool = False
+) -> None:
     """`simulated` is for a trace from before they said so themselves."""
     figure = _timeline_figure(rounds)
     labels = [SIMULATED] if simulated or any(each.simulated for each in rounds) else []
     labels += ["With warm-up"] if any(each.warm_up for each in rounds) else []
-    _finish(figure, ". ".join(labels), path)
+    finish(figure, ". ".join(labels), *paths)
 
 
 def _timeline_figure(rounds: Sequence[TracedRound]) -> Figure:
@@ -255,19 +264,22 @@ def _kind(each: TracedRound) -> str:
     return "all drafts accepted" if each.accepted == each.depth else "a draft rejected"
 
 
-def _finish(figure: Figure, title: str, path: str | Path) -> None:
+@rc_context({"pdf.fonttype": 42})  # publishers refuse Type 3 fonts
+def finish(figure: Figure, title: str, *paths: str | Path) -> None:
     """Add the title and one legend for all panels, in as many columns as fit, and save."""
     handles: dict[str, Artist] = {}
     for axes in figure.axes:
         drawn, labels = axes.get_legend_handles_labels()
         handles.update(zip(labels, drawn, strict=True))
-    letters = min(NAME_LETTERS, max(map(len, handles), default=0))
-    columns = LEGEND_LETTERS // (letters + 6)  # a key and a gap are as wide as six
+    letters = max((len(line) for label in handles for line in label.split("\n")), default=0)
+    columns = max(1, LEGEND_LETTERS // (letters + 6))  # a key and a gap are as wide as six
     figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=columns)
     if title:
         figure.suptitle(title)
-    metadata = {"Title": title} if Path(path).suffix == ".png" else None  # JPEG takes none
-    try:
-        figure.savefig(path, dpi=120, metadata=metadata)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot write {path}: {error}") from None
+    for path in paths:
+        metadata = {"Title": title} if Path(path).suffix == ".png" else None  # JPEG takes none
+        try:
+            figure.savefig(path, dpi=120, metadata=metadata)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot write {path}: {error}") from None
+        figure.set_layout_engine("none")  # it is laid out now, which is most of the work

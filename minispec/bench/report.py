@@ -16,11 +16,13 @@ from typing import Any
 import psutil
 
 from minispec.api.errors import ConfigError
+from minispec.bench.loads import Load
 from minispec.bench.text import markdown
 
 VERSION = 1
 RESULTS = "results.json"
 TABLES = "results.md"
+PICTURES = ("timeline-*", "throughput", "latency", "acceptance")
 PROBE_BYTES = 2**16  # about as much as the results of a large run
 
 Row = dict[str, Any]
@@ -56,6 +58,8 @@ def _show_tables(rows: Sequence[Row], folder: Path) -> None:
     if len({row.get("dataset") for row in rows}) > 1:
         text = table(rows, {"data set": operator.itemgetter("dataset"), **COLUMNS})
         text += f"\n\n{side_by_side(rows)}"
+    if any(row.get("categories") for row in rows):
+        text += f"\n\n{by_category(rows)}"
     try:
         _save(text + "\n", folder / TABLES)
     finally:
@@ -113,10 +117,7 @@ def prepare_folder(name: str) -> Path:
             RESULTS,
             TABLES,
             "trace-*.jsonl",
-            "timeline-*.png",
-            "throughput.png",
-            "latency.png",
-            "acceptance.png",
+            *(f"{name}.{suffix}" for name in PICTURES for suffix in ("png", "pdf")),
         )
         if earlier := [path for pattern in patterns for path in folder.glob(pattern)]:
             names = (folder / f"earlier-{number}" for number in itertools.count(1))
@@ -158,11 +159,25 @@ def _accepted_by_position(row: Row) -> str | None:
     return " ".join(f"{accepted / drafted:.2f}" for accepted, drafted in pairs) or None
 
 
-COLUMNS: dict[str, Callable[[Row], Any]] = {
+def _rate(row: Row, name: str) -> str | None:
+    return f"{row[name]:g}" if row.get(name) else None
+
+
+# What tells the rows of one data set apart, and how they were made.
+HEADS: dict[str, Callable[[Row], Any]] = {
+    "concurrency": lambda row: row["concurrency"],
+    "requests/s": lambda row: _rate(row, "request_rate"),
+    "drafter requests/s": lambda row: _rate(row, "drafter_request_rate"),
     "method": lambda row: row["method"],
     "passes": lambda row: "simulated" if row.get("simulated") else None,
-    "concurrency": lambda row: row["concurrency"],
+    "synthetic acceptance": lambda row: row.get("synthetic_acceptance"),
+}
+COLUMNS: dict[str, Callable[[Row], Any]] = {
+    **{title: HEADS[title] for title in ("method", "passes")},
+    **HEADS,
     "devices": lambda row: "+".join(map(str, row["devices"].values())) or None,
+    "tokens a pass": lambda row: row.get("tokens_per_pass"),
+    "drafted share": lambda row: row.get("drafted_share"),
     "output tok/s": lambda row: row["output_tokens_per_s"],
     "decode tok/s": lambda row: row["decode_tokens_per_s"],
     "range": _spread,
@@ -172,7 +187,6 @@ COLUMNS: dict[str, Callable[[Row], Any]] = {
     "s/token p50 / p99": lambda row: _seconds(row, "time_per_token_s", "p50", "p99"),
     "accepted length": lambda row: row["accepted_length"],
     "accepted by position": _accepted_by_position,
-    "synthetic acceptance": lambda row: row.get("synthetic_acceptance"),
     "rollbacks": lambda row: row["rollback_ratio"],
     "drafter tok/s": lambda row: row["drafter_tokens_per_s"] or None,
     "drafter request s p50 / max": lambda row: _seconds(row, "drafter_request_s", "p50", "max"),
@@ -183,18 +197,48 @@ COLUMNS: dict[str, Callable[[Row], Any]] = {
 }
 
 
+def load_of(row: Row) -> Load:
+    return Load(*map(row.get, Load._fields))
+
+
 def side_by_side(rows: Sequence[Row]) -> str:
-    """As the paper's Table 1: a line for each batch size and method, two columns a data set."""
-    lines: dict[tuple[int | None, str], Row] = {}
+    """As the paper's Table 1: a line for each load and method, and columns for each data set."""
+    lines: dict[tuple[Load, str], Row] = {}
     for row in rows:  # an interrupted run leaves the last data set with gaps
-        head = {title: COLUMNS[title](row) for title in ("concurrency", "method", "passes")}
-        head["synthetic acceptance"] = row.get("synthetic_acceptance")
-        line = lines.setdefault((row["concurrency"], row["method"]), head)
-        speedup = row["output_speedup"]
+        head = {title: read(row) for title, read in HEADS.items()}
+        line = lines.setdefault((load_of(row), row["method"]), head)
+        line[f"{row['dataset']} tokens a pass"] = row.get("tokens_per_pass")
         line[f"{row['dataset']} tok/s"] = row["output_tokens_per_s"]
-        line[f"{row['dataset']} speed-up"] = None if speedup is None else f"{speedup:.2f}×"
-    titles = dict.fromkeys(title for line in lines.values() for title in line)
-    return table([dict.fromkeys(titles) | line for line in lines.values()])
+        line[f"{row['dataset']} speed-up"] = times(row["output_speedup"])
+    return ragged_table(list(lines.values()))
+
+
+def by_category(rows: Sequence[Row]) -> str:
+    """A line for each category of each row."""
+    several = len({row.get("dataset") for row in rows}) > 1
+    lines = [
+        {"data set": row["dataset"] if several else None, "category": category}
+        | {title: read(row) for title, read in HEADS.items()}
+        | {"tokens a pass": own["tokens_per_pass"], "drafted share": own["drafted_share"]}
+        | {"decode tok/s": own["decode_tokens_per_s"], "speed-up": times(own["decode_speedup"])}
+        for row in rows
+        for category, own in row["categories"].items()
+    ]
+    places = {key: i for i, key in enumerate(dict.fromkeys(map(_place, lines)))}
+    return table(sorted(lines, key=lambda line: places[_place(line)]))
+
+
+_place = operator.itemgetter("data set", "category")
+
+
+def times(speedup: float | None) -> str | None:
+    return None if speedup is None else f"{speedup:.2f}×"
+
+
+def ragged_table(lines: Sequence[Row]) -> str:
+    """With a column for each key that any line has."""
+    titles = dict.fromkeys(title for line in lines for title in line)
+    return table([titles | line for line in lines])
 
 
 def table(rows: Sequence[Row], columns: dict[str, Callable[[Row], Any]] | None = None) -> str:

@@ -1,13 +1,15 @@
 """A target and a drafter on pinned cores, and the contenders that can be made of them."""
 
 import contextlib
-import dataclasses
+import hashlib
 import json
+import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,17 @@ from minispec.config import EngineConfig, SpeculativeConfig
 
 @dataclass
 class Contender:
-    """Something to measure. `prepare` runs before each of its turns, and `finish` after."""
+    """Something to measure. `prepare` runs before each of its turns."""
 
     name: str
     endpoint: Endpoint
     devices: dict[str, int] = field(default_factory=dict)  # cores or GPUs, by role
     prepare: Callable[[], object] = lambda: None
-    finish: Callable[[], dict[str, Any]] = dict  # returns counts, which add up over turns
-    users: tuple[Endpoint, float] | None = None  # the drafter's own, and their requests a second
+    counts: Callable[[], Counter[str]] = Counter  # the servers' running totals
+    users: Endpoint | None = None  # where the drafter's own send their requests
     simulated: bool = False  # its passes are a simulated device's, not a model's
     begin: Callable[[dict[str, Any]], object] = lambda labels: None  # the warm-up is over
+    preload: Callable[[list[list[int]]], object] = lambda prompts: None  # into the prefix cache
     why_it_died: Callable[[], str | None] = lambda: None
 
 
@@ -93,19 +96,20 @@ class Rig(contextlib.ExitStack):
             self._target = self.start("target", command, self.target_cores + self.draft_cores)
         return self._target
 
-    def drafter(self, *flags: str, model: str | None = None) -> tuple[Server, str]:
-        """A drafter with these extra flags, and the address at which it looks for its target."""
-        speculative = dataclasses.replace(self.speculative, model=model or self.speculative.model)
-        key = (*flags, str(speculative.model))
+    def drafter(self, speculative: SpeculativeConfig) -> tuple[Server, str]:
+        """A drafter, and the address at which it looks for its target."""
+        if self.config.simulated_gpu and not speculative.gpu_memory_utilization:
+            own_card = self.config.gpu_memory_utilization
+            speculative = replace(speculative, gpu_memory_utilization=own_card)
+        configs = speculative.engine_config(self.config), speculative.drafter_config()
+        key = (*to_flags(configs[0]), *to_flags(configs[1]))
         if key not in self._drafters:
             name = f"drafter-{len(self._drafters) + 1}"
             address = dialled = f"ipc://{self._sockets}/{name}"
             if self.latency_s:
                 dialled += "-relay"
                 self.callback(Relay(dialled[6:], address[6:], self.latency_s).close)
-            command = [sys.executable, "-m", "minispec.draft"]
-            command += to_flags(speculative.engine_config(self.config))
-            command += [*to_flags(speculative.drafter_config()), f"--target={dialled}", *flags]
+            command = [sys.executable, "-m", "minispec.draft", *key, f"--target={dialled}"]
             self._drafters[key] = self.start(name, command, self.draft_cores), address
         return self._drafters[key]
 
@@ -114,17 +118,16 @@ class Rig(contextlib.ExitStack):
         method: str,
         name: str | None = None,
         all_cores: bool = False,
-        user_rate: float | None = None,
-        drafter_flags: Sequence[str] = (),
-        num_drafts: int | None = None,
-        changes: Mapping[str, Any] | None = None,
+        user_tokens: int | None = None,
         **switch: Any,
     ) -> Contender:
         """`method` is a name of `--methods`. `all_cores` adds the drafter's.
 
-        `changes` are to the target's `speculative_config`.
+        With `user_tokens`, a drafter has users whose answers are that long, even if this method
+        takes no drafts from it.
         """
-        target, name, parsed = self.target, name or method, Method.parse(method)
+        target, name = self.target, name or method
+        parsed = Method.parse(method).placed(self.config, self.speculative)
         threads = self.threads + (self.draft_threads if all_cores else 0)
         cores = self.target_cores + (self.draft_cores if all_cores else [])
         contender = Contender(
@@ -136,13 +139,14 @@ class Rig(contextlib.ExitStack):
         )
         if settings := parsed.settings(self.config, self.speculative):
             settings["trace"] = str(self.folder / _trace_file(name))
-            settings["num_speculative_tokens"] = num_drafts or settings["num_speculative_tokens"]
-            settings |= changes or {}
-        if parsed.kind == "remote":
-            drafter, settings["listen"] = self.drafter(*drafter_flags, model=parsed.model)
-            beside = self.speculative.shares_gpu(self.config)
+        if parsed.kind == "remote" or user_tokens:
+            drafting = parsed.drafting(self.speculative)
+            drafter, address = self.drafter(drafting)
+            settings |= {"listen": address} if parsed.kind == "remote" else {}
+            beside = drafting.shares_gpu(self.config)
             contender.devices["drafter"] = int(not beside) if self.on_gpu else self.draft_threads
-            contender.users = (Endpoint(drafter.url), user_rate) if user_rate else None
+        if user_tokens:
+            contender.users = Endpoint(drafter.url, {"max_tokens": user_tokens})
 
         def prepare() -> None:
             each_rank = threads // self.config.tensor_parallel_size
@@ -151,16 +155,22 @@ class Rig(contextlib.ExitStack):
             if parsed.kind == "remote":
                 target.wait_until_healthy(drafters=1)
 
-        def finish() -> dict[str, Any]:
+        def counts() -> Counter[str]:
+            found = target.call("/bench/counts", {})
+            if user_tokens:
+                found["user_tokens"] = drafter.counters("vllm:generation_tokens_total", "")[""]
             modes = target.counters("minispec:rounds_total", "mode")
-            counts = {f"mode/{mode}": count for mode, count in modes.items()}
-            counts |= target.counters("minispec:events_total", "event")
-            return counts | target.call("/bench/positions", {})
+            found |= {f"mode/{mode}": count for mode, count in modes.items()}
+            return Counter(found | target.counters("minispec:events_total", "event"))
 
-        contender.prepare, contender.finish = prepare, finish
+        contender.prepare, contender.counts = prepare, counts
+        contender.preload = lambda prompts: target.call("/bench/preload", {"prompts": prompts})
         contender.begin = lambda labels: target.call("/bench/begin", {"labels": labels})
         return contender
 
 
 def _trace_file(name: str) -> str:
-    return "trace-{}.jsonl".format(re.sub(r"[ /]", "-", name))
+    stem = os.fsencode(re.sub(r"[\s/]", "-", name))
+    if len(stem) > 200:  # a file's name has at most 255 bytes
+        stem = stem[:180] + hashlib.sha256(stem).hexdigest()[:16].encode()
+    return f"trace-{os.fsdecode(stem)}.jsonl"

@@ -8,7 +8,7 @@ from typing import Any
 from minispec.api.errors import ConfigError
 from minispec.assemble import build_proposer, share_gpu
 from minispec.bench.methods import Method
-from minispec.config import EngineConfig, SpeculativeConfig
+from minispec.config import DrafterConfig, EngineConfig, SpeculativeConfig
 from minispec.config.plugins import is_plugin
 from minispec.engine.device import hardware
 from minispec.engine.proposer import Proposer
@@ -21,33 +21,34 @@ def make_room(
 ) -> tuple[EngineConfig, SpeculativeConfig, list[Settings]]:
     """Size the pools. Also returns the heads and users' proposers, which ask for their own room."""
     guests: dict[tuple[str | None, str | None], Settings] = {}
-    drafters: set[tuple[str | None, bool]] = set()  # a model, and whether it has its own process
+    copies: dict[tuple[EngineConfig, DrafterConfig | None], SpeculativeConfig] = {}  # of models
     for name, method in methods.items():
-        model = method.model or speculative.model
+        drafting = method.drafting(speculative)
         head = method.has_head(target, speculative)
         if head and method.kind == "remote":
             raise ConfigError(
-                f"the method {name} needs a draft model, but {model} is a head, which runs in the "
-                "target's process: use standalone or standalone-auto"
+                f"the method {name} needs a draft model, but {drafting.model} is a head, which "
+                "runs in the target's process: use standalone or standalone-auto"
             )
-        if head or is_plugin(method.proposer):
-            guests[method.proposer, model] = method.settings(target, speculative)
-        elif method.policy:
-            drafters.add((model, method.kind == "remote"))
+        if is_plugin(method.proposer):  # all of them last for the run, and heads take turns
+            guests[name, None] = method.settings(target, speculative)
+        elif head:
+            guests[None, drafting.model] = method.settings(target, speculative)
+        elif method.policy and _must_divide_gpu(target, drafting):
+            process = drafting.drafter_config() if method.kind == "remote" else None
+            copies[drafting.engine_config(target), process] = drafting
     room_for = list(guests.values())
-    if drafters and _must_divide_gpu(target, speculative):
-        [model, *others] = {model for model, _ in drafters}
-        if others:
-            raise ConfigError(
-                "several draft models cannot divide the target's GPU by themselves; give "
-                "--draft-device, or --draft-gpu-memory-utilization and --gpu-memory-utilization"
-            )
-        with proposers(target, room_for) as built:
-            own_process = [remote for _, remote in drafters]
-            drafter = dataclasses.replace(speculative, model=model)
-            target, sized = share_gpu(target, drafter, own_process, built)
-        speculative = dataclasses.replace(speculative, num_kv_blocks=sized.num_kv_blocks)
-    return target, speculative, room_for
+    own_process = [process is not None for _, process in copies]
+    if not copies or (target.simulated and any(own_process)):  # they stand for separate cards
+        return target, speculative, room_for
+    if len({model for model, _ in copies}) > 1:
+        raise ConfigError(
+            "several draft models cannot divide the target's GPU by themselves; give "
+            "--draft-device, or --draft-gpu-memory-utilization and --gpu-memory-utilization"
+        )
+    with proposers(target, room_for) as built:
+        target, sized = share_gpu(target, next(iter(copies.values())), own_process, built)
+    return target, dataclasses.replace(speculative, num_kv_blocks=sized.num_kv_blocks), room_for
 
 
 @contextlib.contextmanager
@@ -64,6 +65,8 @@ def proposers(target: EngineConfig, room_for: Sequence[Settings]) -> Iterator[li
 
 
 def _must_divide_gpu(target: EngineConfig, speculative: SpeculativeConfig) -> bool:
-    if target.simulated or speculative.gpu_memory_utilization:
+    if speculative.gpu_memory_utilization or not speculative.shares_gpu(target):
         return False
-    return speculative.shares_gpu(target) and hardware.choose_device(target.device).type != "cpu"
+    if target.simulated:
+        return bool(target.simulated_gpu)
+    return hardware.choose_device(target.device).type != "cpu"

@@ -12,17 +12,17 @@ from minispec.api.errors import ConfigError
 from minispec.api.options import option
 from minispec.bench import report
 from minispec.bench.client import Body, Endpoint
+from minispec.bench.loads import parse_loads
 from minispec.bench.measure import Progress, measure, turns
-from minispec.bench.methods import METHODS, Method, split_methods
+from minispec.bench.methods import METHODS, SET_BY_THE_BENCH, Method, split_methods
 from minispec.bench.rig import Contender, Rig
 from minispec.bench.traces import TracedRound, read_trace
 from minispec.bench.workloads import Workload, add_workload_flags, workloads_from_flags
-from minispec.cli.flags import Parser, from_flags, parse_counts
+from minispec.cli.flags import Parser, from_flags
 from minispec.config import EngineConfig, SpeculativeConfig
 from minispec.config.base import Config
 from minispec.config.curves import parse_points
-
-SET_BY_THE_BENCH = ("method", "listen", "allow_insecure", "policy", "trace")
+from minispec.config.engine import GPUS
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,31 @@ class RunConfig(Config):
     methods: str = option(
         "plain,hybrid,auto",
         f"a comma-separated list of {', '.join(METHODS)}, and your own policies and proposers as "
-        "module:Class; METHOD@MODEL has a draft model or head of its own",
+        "module:Class; METHOD(KEY=VALUE) has arguments, and METHOD@MODEL its own drafter or head",
     )
     concurrency: str | None = option(
         None, "a comma-separated list of numbers of clients (default: 1, or no cap with a rate)"
     )
-    request_rate: float | None = option(None, "Poisson arrivals, in requests a second", gt=0)
+    request_rate: str | None = option(
+        None, "Poisson arrivals, in requests a second; a list pairs with --concurrency's"
+    )
     repeats: int = option(1, "runs of each method; speeds are their median", ge=1)
     equal_hardware: bool = option(False, "methods without a remote drafter get its cores too")
-    drafter_request_rate: float | None = option(
-        None, "16-token requests a second from the drafter's own users", gt=0
+    drafter_request_rate: str | None = option(
+        None, "requests a second from the drafter's own users, or a comma-separated list"
     )
+    drafter_max_tokens: int = option(16, "in each of their answers", ge=1)
     synthetic_acceptance: float | None = option(
-        None, "for dummy weights or --drafter-ms: each draft is right at this rate", ge=0, le=1
+        None, "for dummy weights or a simulation: each draft is right at this rate", ge=0, le=1
     )
+    gpu: str | None = option(None, "put both models on simulated cards", choices=GPUS)
     target_ms: str | None = option(
         None, "simulate the target's device: a pass by its tokens, like 1:20,256:25,1024:94"
     )
     drafter_ms: str | None = option(None, "simulate the drafter's device, likewise")
+    seconds: float | None = option(
+        None, "in a simulation: measure this long in a steady state, not whole answers", gt=0
+    )
     link_latency_ms: float = option(0.0, "added to each round trip to the drafter", ge=0)
     target_price: float | None = option(None, "of a million output tokens, for the benefit", ge=0)
     drafter_price: float = option(0.0, "of a million tokens for the drafter's own users", ge=0)
@@ -63,15 +70,22 @@ class RunConfig(Config):
         parse_points("--drafter-ms", self.drafter_ms)
         if self.drafter_ms and not self.target_ms:
             raise ConfigError("--drafter-ms needs --target-ms: simulate both devices or neither")
-        if self.target_ms and self.url:
-            raise ConfigError("--target-ms cannot simulate the device of the server at --url")
+        if self.gpu and self.target_ms:
+            raise ConfigError("--gpu and --target-ms both price a pass; drop one")
+        simulation = "--gpu" if self.gpu else self.target_ms and "--target-ms"
+        if simulation and self.url:
+            raise ConfigError(f"{simulation} cannot simulate the device of the server at --url")
+        if self.seconds and not simulation:
+            raise ConfigError("--seconds needs a simulated device: --gpu or --target-ms")
+        if self.seconds and self.request_rate:
+            raise ConfigError("--seconds keeps the batch full, so it takes no --request-rate")
 
 
 def benchmark_parser(parser: Parser | None = None, **options: Any) -> Parser:
     parser = parser or Parser(**options)
     parser.add_config(RunConfig)
     add_workload_flags(parser)
-    # --seed is the workload's, and a simulation goes through --target-ms.
+    # --seed is the workload's, and a simulation goes through --gpu or --target-ms.
     parser.add_config(
         EngineConfig, without=["seed", "simulated_gpu", "simulated_pass_ms"], threads=1
     )
@@ -94,9 +108,13 @@ class Benchmark:
                 raise ConfigError(f"the method {name} needs --draft-model")
             if method.policy and config.target_ms and not config.drafter_ms:
                 raise ConfigError(f"with --target-ms, the method {name} needs --drafter-ms")
-        self.concurrencies: list[int | None] = [None if config.request_rate else 1]
-        if config.concurrency:
-            self.concurrencies = [*parse_counts("--concurrency", config.concurrency)]
+            try:
+                method.drafting(self.speculative).drafter_config()
+            except ConfigError as error:
+                raise ConfigError(f"the method {name}: {error}") from None
+        self.loads = parse_loads(
+            config.concurrency, config.request_rate, config.drafter_request_rate
+        )
         self.bodies = {name: self._requests(each) for name, each in self.workloads.items()}
         self.folder = report.prepare_folder(config.output)
 
@@ -109,20 +127,24 @@ class Benchmark:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are stopped
         from minispec.bench.room import make_room  # imports torch
 
+        self._parsed = {
+            name: method.placed(self.engine, self.speculative)
+            for name, method in self._parsed.items()
+        }
         engine, speculative, room_for = make_room(self.engine, self.speculative, self._parsed)
         return Rig(engine, speculative, self.folder, self.config.link_latency_ms / 1000, room_for)
 
     def contenders(self, rig: Rig) -> list[Contender]:
         config = self.config
         if config.url:
-            return [
-                Contender("url", Endpoint(config.url, {"model": self.engine.model}, config.api_key))
-            ]
+            endpoint = Endpoint(config.url, {"model": self.engine.model}, config.api_key)
+            return [Contender("url", endpoint)]
+        user_tokens = config.drafter_max_tokens if config.drafter_request_rate else None
         return [
             rig.contender(
                 name,
                 all_cores=config.equal_hardware and method.kind != "remote",
-                user_rate=config.drafter_request_rate,
+                user_tokens=user_tokens if method.kind == "remote" else None,
             )
             for name, method in self._parsed.items()
         ]
@@ -136,7 +158,8 @@ class Benchmark:
         plots.plot_results(rows, self.folder)
         for trace in self.folder.glob("trace-*.jsonl"):
             picture = self.folder / f"{trace.stem.replace('trace', 'timeline', 1)}.png"
-            plots.plot_timeline(_last_stretch(read_trace(trace)), picture, rig.simulated)
+            rounds = _last_stretch(read_trace(trace))
+            plots.plot_timeline(rounds, *plots.formats(picture), simulated=rig.simulated)
         return rows
 
     @property
@@ -152,7 +175,7 @@ class Benchmark:
     def _progress(self, contenders: Sequence[Contender]) -> Iterator[list[report.Row]]:
         """All the rows so far, each time that one has gained a repeat."""
         config, earlier = self.config, list[report.Row]()
-        load = self.concurrencies, config.repeats, config.request_rate
+        load = self.loads, config.repeats, config.seconds
         each = sum(1 for bodies in self.bodies.values() for _ in turns(bodies, *load))
         progress = Progress(each * len(contenders))
         for name, workload in self.workloads.items():
@@ -197,6 +220,8 @@ class Benchmark:
 
         files = ModelFiles.of(self.engine)
         tokenizer = Tokenizer.of(self.engine, files)
+        if tokenizer.hf is None and not self.engine.simulated and workload.dataset != "random":
+            raise ConfigError(f"{files.name} has no tokenizer, so it needs --dataset random")
         return workload.bodies(tokenizer, read_architecture(files).vocab_size)
 
 
@@ -204,7 +229,7 @@ def _engine_config(config: RunConfig, args: argparse.Namespace) -> EngineConfig:
     engine = from_flags(EngineConfig, argparse.Namespace(**vars(args) | {"seed": None}))
     if config.target_ms and engine.tensor_parallel_size > 1:
         raise ConfigError("--target-ms stands for all ranks; drop --tensor-parallel-size")
-    return dataclasses.replace(engine, simulated_pass_ms=config.target_ms)
+    return dataclasses.replace(engine, simulated_gpu=config.gpu, simulated_pass_ms=config.target_ms)
 
 
 def _speculative_config(config: RunConfig, args: argparse.Namespace) -> SpeculativeConfig:

@@ -5,6 +5,7 @@ method keeps its measurements from turn to turn, as it would in a server of its 
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import logging
@@ -18,14 +19,19 @@ import torch
 from fastapi import Request, Response
 
 from minispec.api.errors import ConfigError, MinispecError
+from minispec.api.params import SamplingParams
 from minispec.assemble import build_proposer
 from minispec.bench.processes import CAUSE
 from minispec.bench.room import proposers
 from minispec.cli.flags import Parser, from_flags, run_command
 from minispec.config import EngineConfig, ServerConfig, SpeculativeConfig
-from minispec.config.plugins import describe_error
+from minispec.config.plugins import describe_error, is_plugin
+from minispec.engine.completion import Completion
 from minispec.engine.core import Engine
 from minispec.engine.proposer import Proposer
+from minispec.engine.request import Outcome
+from minispec.engine.runner.simulated import SimulatedRunner
+from minispec.engine.stats import Stats
 from minispec.server.http.responses import json_response
 from minispec.server.lifecycle import claim_port, serve
 from minispec.server.routes.app import create_app
@@ -39,13 +45,30 @@ from minispec.spec.target.trace import Trace
 log = logging.getLogger("minispec.bench.server")
 
 
+@dataclasses.dataclass
+class Tally(Stats):
+    """Also counts what requests gain after their first tokens."""
+
+    decode_tokens: int = 0
+    decode_s: float = 0.0
+    passes: Counter[str] = dataclasses.field(default_factory=Counter)  # by X-Request-Id
+
+    def record(self, completion: Completion, outcome: Outcome, count: int, now_s: float) -> None:
+        if completion.last_token_s is not None:
+            self.decode_tokens += count
+            self.decode_s += now_s - completion.last_token_s
+            self.passes[completion.result.request_id.rpartition("-")[0]] += 1
+        super().record(completion, outcome, count, now_s)
+
+
 class Switch:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, tally: Tally) -> None:
         self.worker = worker
         self.engine = worker.engine
         self._draft_engines: dict[EngineConfig, Engine] = {}
         self._learnt: dict[str, tuple[Meter, Policy]] = {}
-        self._before_turn: Counter[str] = Counter()
+        self._lasting: dict[str, Proposer] = {}  # users' own, which may learn from requests
+        self._tally = tally
 
     def route(self, action: Callable[..., Any]) -> Callable[[Request], Awaitable[Response]]:
         """Runs `action` on the engine's thread, with the body as its keywords."""
@@ -70,32 +93,71 @@ class Switch:
     def switch(self, speculative: dict[str, Any], threads: int, keep_cache: bool = False) -> None:
         """Change the method. What runs until `begin` is traced as a warm-up."""
         engine = self.engine
+        self._set_aside()
         engine.use(Proposer())  # frees the link's address
         config = SpeculativeConfig.from_dict(speculative)
-        proposer = build_proposer(engine.config, config, self._draft_engine)
-        if isinstance(proposer, Round):
-            learnt = (proposer.meter, proposer.policy)
-            proposer.meter, proposer.policy = self._learnt.setdefault(repr(config), learnt)
-        engine.use(proposer)
+        if (proposer := self._lasting.get(repr(config))) is not None:
+            engine.runner.watch(proposer)
+            engine.proposer = proposer
+        else:
+            self._start(config)
         torch.set_num_threads(threads)
         if not keep_cache:
             for each in (engine, *self._draft_engines.values()):
                 each.pool.forget_cached()
         self._label({"warm_up": True})
 
+    def preload(self, prompts: list[list[int]]) -> None:
+        """Fill the prefix cache of a simulated device, in no time and unseen by the proposer."""
+        engine, runner = self.engine, self.engine.runner
+        assert isinstance(runner, SimulatedRunner)
+        proposer, engine.proposer, runner.time_scale = engine.proposer, Proposer(), 0
+        for index, prompt in enumerate(prompts):
+            engine.add_request(f"preload-{index}", prompt, SamplingParams(max_tokens=1))
+        while engine.has_unfinished_requests():
+            engine.step()
+        engine.proposer, runner.time_scale = proposer, 1
+
     def begin(self, labels: dict[str, Any]) -> None:
-        self._before_turn = self._positions()
+        self._tally.passes.clear()
         self._label(labels | {"warm_up": False})
 
-    def positions(self) -> dict[str, int]:
-        """Since `begin`: how many proposals reached each depth, and how many stood that far."""
-        return dict(self._positions() - self._before_turn)
+    def counts(self) -> dict[str, float]:
+        """Running totals, of which the bench takes differences, and the size of the pool."""
+        tally, pool = self._tally, self.engine.pool
+        return {
+            "pool_tokens": pool.num_blocks * pool.block_size,
+            "seconds": self.engine.clock(),
+            "tokens": tally.generation_tokens,
+            "decode_tokens": tally.decode_tokens,
+            "decode_s": tally.decode_s,
+            "rounds": tally.speculation.rounds,
+            "accepted": tally.speculation.accepted,
+            "passes": tally.passes.total(),
+            **{f"passes/{name}": count for name, count in tally.passes.items()},
+            **{f"drafted_at/{depth}": count for depth, count in tally.drafted_at.items()},
+            **{f"accepted_at/{depth}": count for depth, count in tally.accepted_at.items()},
+        }
 
-    def _positions(self) -> Counter[str]:
-        stats = self.engine.stats
-        drafted = {f"drafted_at/{depth}": count for depth, count in stats.drafted_at.items()}
-        accepted = {f"accepted_at/{depth}": count for depth, count in stats.accepted_at.items()}
-        return Counter(drafted | accepted)
+    def close(self) -> None:
+        self._set_aside()
+        with contextlib.closing(self.engine):
+            for proposer in self._lasting.values():
+                proposer.close()
+
+    def _start(self, config: SpeculativeConfig) -> None:
+        proposer = build_proposer(self.engine.config, config, self._draft_engine)
+        if isinstance(proposer, Round):
+            learnt = (proposer.meter, proposer.policy)
+            proposer.meter, proposer.policy = self._learnt.setdefault(repr(config), learnt)
+        self.engine.use(proposer)
+        if is_plugin(config.method):
+            self._lasting[repr(config)] = proposer
+
+    def _set_aside(self) -> None:
+        """Or the engine would close a user's proposer."""
+        if any(self.engine.proposer is each for each in self._lasting.values()):
+            self.engine.proposer = Proposer()
 
     def _label(self, labels: dict[str, Any]) -> None:
         if isinstance(trace := trace_of(self.engine.proposer), Trace):
@@ -125,16 +187,18 @@ def main() -> None:
     listener = claim_port(config)
     target = from_flags(EngineConfig, args)
     with proposers(target, args.room_for) as built:
-        worker = Worker(Engine(target, proposers=built), config)
+        engine = Engine(target, proposers=built)
+    engine.stats = tally = Tally()
+    worker = Worker(engine, config)
     app = create_app(worker, config)
-    switch = Switch(worker)
-    for action in (switch.switch, switch.begin, switch.positions):
+    switch = Switch(worker, tally)
+    for action in (switch.switch, switch.preload, switch.begin, switch.counts):
         app.add_api_route(f"/bench/{action.__name__}", switch.route(action), methods=["POST"])
     logging.getLogger(Worker.__module__).addHandler(CauseOfDeath(logging.ERROR))
     try:
         serve(worker, listener, app)
     finally:
-        worker.engine.close()
+        switch.close()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minispec.api.errors import ConfigError
 from minispec.api.options import option
@@ -33,6 +33,12 @@ BUILT_IN = (
     "litres a minute. How long does the empty tank take to fill?",
 )
 RANDOM_INPUT_LEN = 128
+BYTES_PER_TOKEN = 4  # about right for English
+
+
+class Conversation(NamedTuple):
+    messages: Messages
+    category: str | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Workload(Config):
     skip_prompts: int = option(0, "start this far into the file", ge=0)
     few_shot: int = option(0, "put this many solved rows, the file's last, before each", ge=0)
     input_len: int | None = option(None, "cut or pad every prompt to this many tokens", ge=2)
+    max_input_len: int | None = option(None, "cut the middle out of a longer prompt", ge=2)
+    shared_prefix_len: int = option(0, "of a random prompt's tokens, the same in all", ge=0)
     max_tokens: int = option(128, "most tokens in an answer", ge=1)
     ignore_eos: bool = option(False, "make every answer --max-tokens long")
     temperature: float = option(0.0, "0 is greedy", ge=0)
@@ -53,11 +61,18 @@ class Workload(Config):
     )
     seed: int = option(0, "for random tokens and arrival times")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shared_prefix_len and self.dataset != "random":
+            raise ConfigError(f"--shared-prefix-len is for random prompts, not {self.dataset}")
+        if self.shared_prefix_len >= (self.input_len or RANDOM_INPUT_LEN):
+            raise ConfigError("--shared-prefix-len is a part of --input-len, and so is less")
+
     @property
     def needs_tokenizer(self) -> bool:
-        return self.dataset == "random" or self.input_len is not None
+        return self.dataset == "random" or bool(self.input_len or self.max_input_len)
 
-    def conversations(self) -> list[Messages]:
+    def conversations(self) -> list[Conversation]:
         if self.dataset == "random":
             return []
         rows = [Row(t) for t in BUILT_IN] if self.dataset == "builtin" else read_rows(self.dataset)
@@ -75,7 +90,7 @@ class Workload(Config):
             for message in (*_messages(row), {"role": "assistant", "content": row.answer or ""})
         ]
         chosen = itertools.islice(itertools.cycle(rows), self.num_prompts)
-        return [shots + _messages(row) for row in chosen]
+        return [Conversation(shots + _messages(row), row.category) for row in chosen]
 
     def bodies(self, tokenizer: "Tokenizer | None", vocab_size: int = 0) -> list[dict[str, Any]]:
         """With a tokenizer, prompts go as token ids, so that every server reads the very same."""
@@ -86,17 +101,29 @@ class Workload(Config):
             settings["top_p"] = self.top_p
         if self.ignore_eos:
             settings["ignore_eos"] = True
-        if tokenizer is None:
-            return [{"messages": messages, **settings} for messages in self.conversations()]
-        rng = random.Random(self.seed)
         if self.dataset == "random":
-            length = self.input_len or RANDOM_INPUT_LEN
-            prompts = [rng.choices(range(vocab_size), k=length) for _ in range(self.num_prompts)]
+            return [{"prompt": prompt, **settings} for prompt in self._random_prompts(vocab_size)]
+        asked, categories = zip(*self.conversations(), strict=True)
+        if tokenizer is None:
+            bodies = [{"messages": messages, **settings} for messages in asked]
         else:
-            prompts = [_encode(tokenizer, messages) for messages in self.conversations()]
-        if self.input_len:
-            prompts = [_fit(prompts, index, self.input_len) for index in range(len(prompts))]
-        return [{"prompt": prompt, **settings} for prompt in prompts]
+            prompts = [_encode(tokenizer, messages) for messages in asked]
+            bodies = [{"prompt": prompt, **settings} for prompt in self._fitted(prompts)]
+        return [
+            body | {"category": category} if category else body
+            for body, category in zip(bodies, categories, strict=True)
+        ]
+
+    def _random_prompts(self, vocab_size: int) -> list[list[int]]:
+        rng, own = random.Random(self.seed), self.input_len or RANDOM_INPUT_LEN
+        own -= self.shared_prefix_len
+        shared = rng.choices(range(vocab_size), k=self.shared_prefix_len)
+        prompts = [shared + rng.choices(range(vocab_size), k=own) for _ in range(self.num_prompts)]
+        return self._fitted(prompts)
+
+    def _fitted(self, prompts: list[list[int]]) -> list[list[int]]:
+        lengths = [self.input_len or len(prompt) for prompt in prompts]
+        return [_fit(prompts, i, min(n, self.max_input_len or n)) for i, n in enumerate(lengths)]
 
 
 def add_workload_flags(parser: Parser) -> None:
@@ -147,15 +174,20 @@ def _messages(row: Row) -> Messages:
 
 
 def _encode(tokenizer: "Tokenizer", messages: Messages) -> list[int]:
-    if tokenizer.hf is not None and tokenizer.hf.chat_template:
+    text = "\n\n".join(message["content"] for message in messages)
+    if tokenizer.hf is None:  # on a simulated card, only lengths and shared beginnings matter
+        return list(text.encode(errors="replace")[::BYTES_PER_TOKEN])
+    if tokenizer.hf.chat_template:
         return tokenizer.encode(tokenizer.render_chat(messages, {}), add_special_tokens=False)
-    return tokenizer.encode("\n\n".join(message["content"] for message in messages))
+    return tokenizer.encode(text)
 
 
 def _fit(prompts: list[list[int]], index: int, length: int) -> list[int]:
     """A long prompt loses its middle; a short one gets the prompts after it put in front."""
     prompt = prompts[index]
-    if len(prompt) >= length:
+    if len(prompt) == length:
+        return prompt
+    if len(prompt) > length:
         return prompt[: length // 2] + prompt[length // 2 - length :]
     filler = itertools.cycle(itertools.chain(*prompts[index + 1 :], *prompts[: index + 1]))
     return [*itertools.islice(filler, length - len(prompt)), *prompt]

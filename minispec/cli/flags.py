@@ -124,11 +124,11 @@ def to_flags(config: Config) -> list[str]:
     return flags
 
 
-def parse_counts(flag: str, text: str) -> list[int]:
+def parse_counts(flag: str, text: str, repeats: bool = False) -> list[int]:
     counts = [count.strip() for count in text.split(",")]
     if not all(count.isdecimal() and int(count) for count in counts):
         raise ConfigError(f"{flag} takes positive numbers like 1,4, not {text!r}")
-    return list(dict.fromkeys(map(int, counts)))
+    return list(map(int, counts) if repeats else dict.fromkeys(map(int, counts)))
 
 
 def run_command(main: Callable[[], None]) -> None:

@@ -1,8 +1,9 @@
-"""Loads a user's policy or proposer by the name `module:Class`.
+"""Loads a user's policy or proposer by the name `module:Class`, or `module:Class(depth=4)`.
 
 That runs their code, so such a name comes only from a flag or from Python.
 """
 
+import ast
 import inspect
 import os
 import pkgutil
@@ -17,8 +18,30 @@ def is_plugin(name: object) -> bool:
     return isinstance(name, str) and ":" in name
 
 
+def split_arguments(text: str) -> tuple[str, dict[str, Any]]:
+    """Of `name(key=value, ...)`. The values are literals, so nothing is evaluated."""
+    name, opening, rest = text.partition("(")
+    if not opening:
+        return name, {}
+    try:
+        match ast.parse(f"name({rest}", mode="eval").body:
+            case ast.Call(ast.Name(), [], keywords):
+                arguments = {
+                    each.arg: ast.literal_eval(each.value) for each in keywords if each.arg
+                }
+                if len(arguments) == len(keywords):
+                    return name.strip(), arguments
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        pass
+    raise ConfigError(
+        f"cannot read the arguments of {text!r:.200}: name each once and give it a literal, "
+        "as in (depth=4, kind='text')"
+    )
+
+
 def load_class(name: str) -> type:
     """The module may lie in the working directory, whichever way the program was started."""
+    name, _ = split_arguments(name)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     module = name.partition(":")[0]
@@ -34,11 +57,12 @@ def load_class(name: str) -> type:
 
 
 def instantiate(name: str, cls: type | None = None, config: object = None) -> Any:
-    """Make one with no arguments or, if it has a parameter of that name, with `config`."""
-    cls = cls or load_class(name)
-    wants_config = config is not None and "config" in inspect.signature(cls).parameters
+    """Make one with its name's arguments and, if it has a parameter of that name, `config`."""
+    cls, (_, arguments) = cls or load_class(name), split_arguments(name)
+    if config is not None and "config" in inspect.signature(cls).parameters:
+        arguments = {"config": config} | arguments
     try:
-        return cls(config=config) if wants_config else cls()
+        return cls(**arguments)
     except Exception as error:
         raise ConfigError(f"cannot make a {name}: {describe_error(error)}") from error
 

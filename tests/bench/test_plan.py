@@ -6,6 +6,7 @@ import math
 import pytest
 
 from minispec.api.errors import ConfigError
+from minispec.bench.__main__ import main
 from minispec.bench.deployment import PlanConfig
 from minispec.bench.plan import (
     ordinary_throughput,
@@ -135,3 +136,13 @@ def test_a_traces_warm_up_is_left_out_and_a_tree_counts_by_its_depth(tmp_path):
     (trace := tmp_path / "trace.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
     [row] = predict(PlanConfig(str(trace), methods="standalone"))
     assert (row["plain_pass_s"], row["acceptance"]) == (0.02, 4 / 5)
+
+
+def test_a_list_of_acceptances_and_an_overload_as_valid_json(capsys):
+    flags = ["--target-ms=20", "--drafter-ms=2", "--acceptance=0.1,0.9", "--request-rate=40"]
+    main(["plan", *flags, "--methods=standalone", "--json"])
+    poor, good = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["predicted"]
+    assert (poor["acceptance"], poor["latency_s"]) == (0.1, None)
+    assert good["acceptance"] == 0.9 and good["latency_s"] > 0
+    with pytest.raises(ConfigError, match="--acceptance takes numbers from 0 to 1"):
+        main(["plan", *flags, "--acceptance=0.5,2"])

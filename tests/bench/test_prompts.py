@@ -78,7 +78,7 @@ def test_few_shot_and_fixed_lengths(tmp_path, tokenizer):
         "\n".join(json.dumps({"question": f"q{i}", "answer": f"a{i}"}) for i in range(4))
     )
     conversations = Workload(str(path), num_prompts=3, few_shot=2).conversations()
-    texts = [" ".join(message["content"] for message in each) for each in conversations]
+    texts = [" ".join(message["content"] for message in each.messages) for each in conversations]
     assert texts == ["q3 a3 q2 a2 q0", "q3 a3 q2 a2 q1", "q3 a3 q2 a2 q0"]
     natural = Workload(str(path)).bodies(tokenizer)[0]["prompt"]
     for length in (10, 300):

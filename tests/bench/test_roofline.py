@@ -111,3 +111,13 @@ def test_a_deployment_that_cannot_be_gets_the_cause(settings, message):
     usual = {"gpu": "h100", "model": LARGE, "draft_model": SMALL, "methods": "plain,standalone"}
     with pytest.raises(ConfigError, match=message):
         predict(PlanConfig(**usual | settings))
+
+
+def test_pearl_leads_only_where_the_others_are_held_to_fewer_drafts():
+    """Its window is 5 here, whatever the flag says, and so it is `parallel` with four drafts."""
+    config = PlanConfig(gpu="h200", model=LARGE, draft_model=SMALL, methods="pearl,parallel")
+    config = replace(config, input_len=4000, output_len=1024, acceptance=0.839, concurrency="32")
+    pearl, held = predict(replace(config, num_speculative_tokens="3"))
+    _, free = predict(replace(config, num_speculative_tokens="3,4"))
+    assert pearl["best"] and free["drafts"] == 4
+    assert held["latency_s"] > free["latency_s"] == pytest.approx(pearl["latency_s"], rel=0.01)

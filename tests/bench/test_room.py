@@ -38,6 +38,13 @@ def test_two_draft_models_on_the_targets_gpu_need_their_shares(monkeypatch):
     assert room("hybrid", f"hybrid@{OTHER}", model=SMALL, device="cuda:1")[0] == TARGET
 
 
+def test_each_drafter_of_a_sweep_gets_room(monkeypatch):
+    Card(monkeypatch, 80)
+    sweeps = ["hybrid"], ["hybrid", "auto(tree_nodes=4)"], ["hybrid", "auto(max_branches=0)"]
+    one, same, two = (room(*names, model=SMALL)[0].num_kv_blocks for names in sweeps)
+    assert one == same > two
+
+
 def test_a_head_is_no_remote_drafter():
     with pytest.raises(ConfigError, match="hybrid needs a draft model, but .* is a head"):
         room("standalone", "hybrid", model=HEAD)

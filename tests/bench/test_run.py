@@ -55,7 +55,7 @@ def checked(folder, *flags):
 
 def test_every_method_then_plot_and_plan(target, drafter, tmp_path, tmp_path_factory, capsys):
     head = save_head(tmp_path_factory.mktemp("head"), *head_files(target, "eagle3"))
-    methods = [*METHODS, f"standalone@{head}"]
+    methods = [*METHODS, f"{POLICY}@{head}", f"standalone@{head}"]
     (tmp_path / "results.json").write_text("an earlier run")
     flags = ["--model", target, "--draft-model", drafter, "--dtype=float32", "--ignore-eos"]
     flags += ["--num-prompts=2", "--max-tokens=40", "--concurrency=1,2", "--draft-timeout-ms=2000"]
@@ -78,6 +78,7 @@ def test_every_method_then_plot_and_plan(target, drafter, tmp_path, tmp_path_fac
     [of_head] = tmp_path.glob("trace-standalone@*.jsonl")
     assert {each.mode for each in read_trace(of_head)} == {"plain", "eagle3"}
     assert runs[-1]["drafted_by_position"][2] > 40, "its random drafts are verified, and fail"
+    assert len(runs[-2]["drafted_by_position"]) == 2, "a user's policy, with the head"
     assert (tmp_path / "earlier-1" / "results.json").read_text() == "an earlier run"
 
     trace = tmp_path / "trace-ordinary.jsonl"

@@ -45,7 +45,7 @@ def test_names_stay_text_in_every_plot(tmp_path, monkeypatch):
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
     plots.plot_results(rows_named(SHOWN), tmp_path)
-    *bars, acceptance = figures
+    *bars, acceptance = dict.fromkeys(figures)
     for figure in bars:
         assert [axes.get_title() for axes in figure.axes[::2]] == list(SHOWN.values())
         ticks = [tick.get_text() for axes in figure.axes[::2] for tick in axes.get_yticklabels()]

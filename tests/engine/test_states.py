@@ -122,6 +122,19 @@ def test_a_prefix_hit_has_no_rows_and_logits_come_in_bounded_chunks(target):
     assert spans == [(0, SCORING_TOKENS), (SCORING_TOKENS, 10), (SCORING_TOKENS + 8, 2)]
 
 
+def test_a_proposer_can_train_on_a_clone_of_its_states(target):
+    class Learner(Proposer):
+        hidden_layers, layer = (1,), None
+
+        def observe(self, step):
+            hidden = step.states.hidden.clone()
+            self.layer = self.layer or torch.nn.Linear(hidden.shape[-1], 1)
+            self.layer(hidden).sum().backward()
+
+    generate(make_engine(target, learner := Learner()), random_prompts([4]), greedy(3))
+    assert learner.layer.weight.grad.abs().sum() > 0
+
+
 def test_who_does_not_ask_gets_nothing(target):
     class Blind(Proposer):
         def observe(self, step):

@@ -196,4 +196,4 @@ def test_the_results_make_a_table_and_plots(tmp_path):
     shown = ("method", "devices", "output tok/s", "accepted length", "rollbacks", "same text")
     assert [cells[title] for title in shown] == ["hybrid", "1+1", "295.95", "2.33", "0.68", "100%"]
     plots.plot_results(results["runs"], tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"throughput.png", "latency.png"}
+    assert {path.name for path in tmp_path.glob("*.png")} == {"throughput.png", "latency.png"}

@@ -48,6 +48,7 @@ def runner_class(config: EngineConfig) -> type[Runner]:
 
 class SimulatedRunner(Runner, ABC):
     busy_s = 0.0  # in all its passes
+    time_scale = 1  # 0 while the bench sets the scene
     _busy_until_s = 0.0
     _logits: torch.Tensor  # [vocabulary], the same after every token
 
@@ -62,7 +63,7 @@ class SimulatedRunner(Runner, ABC):
             )
 
     def run_shard(self, batch: Batch, taps: Taps | None = None) -> torch.Tensor:
-        pass_s = self._launch(batch)
+        pass_s = self._launch(batch) * self.time_scale
         self._busy_until_s = max(self._busy_until_s, time.monotonic()) + pass_s
         self.busy_s += pass_s
         return self._logits.repeat(len(batch.logit_rows), 1)

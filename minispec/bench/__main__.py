@@ -11,6 +11,8 @@ from minispec.api.errors import ConfigError
 from minispec.bench import plan as planning
 from minispec.bench.datasets import read_rows
 from minispec.bench.deployment import PlanConfig
+from minispec.bench.paper.command import make_paper
+from minispec.bench.paper.runs import PaperConfig
 from minispec.bench.report import is_simulated, table
 from minispec.bench.run import Benchmark, benchmark_parser
 from minispec.bench.traces import read_trace
@@ -22,6 +24,11 @@ def run(args: argparse.Namespace) -> None:
     benchmark = Benchmark(args)
     with benchmark.rig() as rig:
         benchmark.run(rig, benchmark.contenders(rig))
+
+
+def paper(args: argparse.Namespace) -> None:
+    """Make the SPECTRE paper's tables and figures, on GPUs or on simulated cards."""
+    make_paper(from_flags(PaperConfig, args))
 
 
 def prompts(args: argparse.Namespace) -> None:
@@ -57,11 +64,12 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m minispec.benc
     parser = Parser(prog=prog, description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
-    for command in (run, prompts, plot, plan):
+    for command in (run, paper, prompts, plot, plan):
         text = command.__doc__
         parsers[command] = commands.add_parser(command.__name__, help=text, description=text)
         parsers[command].set_defaults(command=command)
     benchmark_parser(parsers[run])
+    parsers[paper].add_config(PaperConfig)
     parsers[prompts].add_argument("file")
     parsers[plot].add_argument("trace")
     parsers[plot].add_argument(

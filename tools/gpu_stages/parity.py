@@ -8,8 +8,10 @@ import torch
 
 from minispec import LLM, Draft, Proposer
 from minispec.engine import flight
+from minispec.engine.core import Engine
 from minispec.engine.model.linear import Kernels
 from minispec.engine.runner.runner import Runner
+from minispec.engine.runner.timing import PassCosts
 from tests.support.engines import all_logits, greedy, random_prompts, token_ids
 from tests.support.models import MOE, VOCAB, reference_greedy, reference_logits, save_model
 from tests.support.quantized import DENSE, EXPERTS, save_quantized
@@ -80,6 +82,7 @@ class Parity:
         with (
             self.stage.attempt(check),
             mock.patch.object(Runner, "asynchronous", True),
+            mock.patch.object(Engine, "pass_costs", PassCosts({}, 0.0)),  # too large to interpret
             mock.patch.object(flight, "feed", wraps=flight.feed) as feed,
             self.llm(speculative) as llm,
         ):

@@ -127,7 +127,7 @@ def test_a_tied_model_loads_under_other_names(tmp_path, rename):
     ("rename", "cause"),
     [
         (lambda name: name.replace("embed_tokens", "lost"), "no tensor model.embed_tokens.weight$"),
-        (lambda name: f"_orig_mod.{name}", "only _orig_mod.model.embed_tokens.weight"),
+        (lambda name: f"_orig_mod.{name}", r"no tensor (\S+), only _orig_mod\.\1$"),
     ],
 )
 def test_an_untied_model_needs_its_own_embedding(tmp_path, rename, cause):

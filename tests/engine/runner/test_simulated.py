@@ -82,7 +82,7 @@ def test_synthetic_acceptance_sets_the_hit_rate(clock):
 
 def test_a_synthetic_miss_is_recovered_as_often_as_with_real_models():
     right, none = torch.full((100_000, 1), 10), torch.zeros(100_000, 0)
-    ranked = spoil(GuessBatch(right, none, none, none, none), 0.8, 264, np.random.default_rng(0))[0]
+    ranked = spoil(GuessBatch(right, none, none, none), 0.8, 264, np.random.default_rng(0))[0]
     within = (ranked == 10).float().mean(0).cumsum(0)
     assert within.tolist() == pytest.approx([0.8, 0.91, 0.94, 0.96], abs=0.004)
 

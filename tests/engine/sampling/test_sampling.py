@@ -16,7 +16,7 @@ from minispec import Draft, SamplingParams
 from minispec.engine.device.transfer import Download
 from minispec.engine.request import Request
 from minispec.engine.sampling import noise, penalties, picks
-from minispec.engine.sampling.rows import row_settings
+from minispec.engine.sampling.rows import eagerly
 from minispec.engine.sampling.sampler import Sampler
 from minispec.engine.verify import Verification
 from minispec.engine.work import verifying
@@ -119,12 +119,13 @@ def test_rejection_sampling_with_any_q(q, top_p):
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_min_p_comes_before_top_p_for_target_drafter_and_head(top_k):
     logits = torch.tensor([0.5, 0.3, 0.1, 0.1]).log().repeat(200, 1)
-    requests = [make_request(key, min_p=0.4, top_p=0.6, top_k=top_k) for key in range(200)]
+    requests = [make_request(key, False, min_p=0.4, top_p=0.6, top_k=top_k) for key in range(200)]
     assert set(first_tokens(logits.clone(), requests)) == {0}
 
-    settings, positions = row_settings(list(map(verifying, requests)))
-    seeds, needs_q = noise.row_seeds(settings["key"], positions), np.ones(200, bool)
-    assert (guess._draw(logits, settings, seeds, needs_q).q_probs[:, 0] == 1).all()
+    for request in requests:
+        request.vocab_size, request.skipped = 4, 0
+    work, rng = list(map(verifying, requests)), np.random.default_rng(0)
+    assert (guess.guess(logits.clone(), work, rng, eagerly).q_probs[:, 0] == 1).all()
 
     draws, whole = Draws.of(requests, 1, logits.device), SimpleNamespace(target_ids=lambda ids: ids)
     assert not rank(logits[:, None], draws, whole, 1).tokens.any()

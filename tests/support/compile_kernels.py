@@ -140,7 +140,7 @@ def main():
             arch = read_architecture(ModelFiles(str(CONFIGS / model)))
             shape = CacheShape.of(arch, ranks)
             report(model, launches(shape, arch.qk_norm, major) + fused_launches(arch, ranks), major)
-            if every or model == "Qwen3-32B":
+            if every or model == "R1-Distill-Qwen-32B":  # the nearest to spilling
                 shape = replace(shape, scales=torch.ones(arch.num_layers, 2))
                 report(f"{model}, FP8 cache", launches(shape, arch.qk_norm, major), major)
         head = CacheShape(1, 32, 8, 128, sliding=(0,))

@@ -120,12 +120,11 @@ def attend(
     if count == 0:
         return
 
-    place, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    token, used, dim = first + place, place < count, tl.arange(0, WIDTH)[None, :]
-    inside = used[:, None] & (dim < DIM)
+    dim = tl.arange(0, WIDTH)[None, :]
+    place, head, used = _rows(piece, kv_head, GROUP, ROWS)
+    token = first + place
     own = queries + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dim
-    q = tl.load(own, inside, 0.0)
-    prefix = tl.load(tokens + token * TOKEN_COLUMNS + PREFIX, used, 0)
+    q = tl.load(own, used[:, None] & (dim < DIM), 0.0)
     keys += kv_head * DIM
     values += kv_head * DIM
     if fp8_scales is not None:
@@ -152,6 +151,9 @@ def attend(
         if SLIDING:
             scores = tl.where(_within(at, floor, ceiling, SLOTS), scores, -float("inf"))
         peak, total, out = _accumulate(scores, v, peak, total, out)
+    place, head, used = _rows(piece, kv_head, GROUP, ROWS)
+    token = first + place
+    prefix = tl.load(tokens + token * TOKEN_COLUMNS + PREFIX, used, 0)
     for at in steps(unmasked_end, end, SLOTS, num_stages=1):
         index = tl.minimum(at + tl.arange(0, SLOTS), end - 1)  # the table ends with the sequence
         k, v = _read(keys, values, blocks, index, q.dtype, KV_HEADS, DIM, WIDTH, BLOCK_SIZE)
@@ -167,12 +169,26 @@ def attend(
     out /= total[:, None]
     if fp8_scales is not None:
         out *= tl.load(fp8_scales + 1)
+    inside = used[:, None] & (dim < DIM)
     if parts == 1:
+        own = queries + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dim
         tl.store(own, out.to(queries.dtype.element_ty), inside)
     else:
         row = (number * (ROWS // GROUP) + place) * HEADS + head
         tl.store(partials + row[:, None] * DIM + dim, out, inside)
         tl.store(log_sums + row, peak + tl.log2(total), used)
+
+
+@triton.jit
+def _rows(piece: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> Any:
+    """Each row's token within the piece, its head, and whether it has a token at all.
+
+    The volatile load keeps the compiler from holding one call's results in registers for the next,
+    through a loop that has none to spare.
+    """
+    count = tl.load(piece + COUNT, volatile=True)
+    row = tl.arange(0, ROWS) + tl.minimum(count, 0)
+    return row // GROUP, kv_head * GROUP + row % GROUP, row // GROUP < count
 
 
 @triton.jit

@@ -28,6 +28,8 @@ from minispec.spec.drafter.synthetic import spoil
 
 MOST_OUTCOMES = 12  # for one session
 LEAST_STEPS = 3  # of a fan
+# With more sessions, fans slow the host's steps. They end early then, and the trunks get further.
+MANY_SESSIONS, SHORT_FAN = 16, 4
 
 
 class DraftFlight(NamedTuple):
@@ -62,7 +64,7 @@ class Drafter:
         self._fanning: dict[Session, None] = {}  # those whose fan has begun
         self._refusals: list[tuple[str, Reply]] = []
         self._flying: DraftFlight | None = None
-        self._fan_step_s: deque[float] = deque(maxlen=9)  # the times of the last steps with fans
+        self._fan_step_s: deque[float] = deque(maxlen=9)  # of the last steps in or after fans
         for tail, examples in USUAL:
             engine.tails.record(tail, examples)
 
@@ -85,6 +87,7 @@ class Drafter:
         now_s, each = self.engine.clock(), self.spare_rows // max(1, len(self.sessions))
         outcomes = min(each, MOST_OUTCOMES) if hello.fans else 0
         lays_trees = each > 1 or not self.engine.scheduler.busy
+        depth = SHORT_FAN if len(self.sessions) > MANY_SESSIONS else MAX_AHEAD
         steps = self._steps_within(message.pass_s, 0.0 if at_s is None else now_s - at_s)
         for update in message.updates:
             if outcomes and update.verifying is not None:
@@ -101,7 +104,7 @@ class Drafter:
             if not session or not session.can_apply(update):
                 self._refuse(key, update, "resync")
                 continue
-            session.reconcile(update, outcomes, lays_trees)
+            session.reconcile(update, outcomes, lays_trees, depth)
             session.touched_s, session.increments = now_s, hello.increments
             self._fanning.pop(session, None)
             self._news[session] = None
@@ -122,7 +125,7 @@ class Drafter:
             return False
         if ahead and self.engine.runner.asynchronous and not self._trees:
             self._flying = self._launch_behind(flying, max_prefill_tokens)
-        fans = bool(self._fanning)
+        fans = any([cast(Session, item.request).fan for item in flying.work])
         self._land(flying)
         if fans:
             self._fan_step_s.append(self.engine.clock() - started_s)

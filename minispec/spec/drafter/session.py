@@ -4,7 +4,7 @@ from minispec.api.drafts import MAX_TREE_NODES, Draft, common_prefix
 from minispec.api.params import SamplingParams
 from minispec.engine.sampling.sampler import Sampler
 from minispec.kvcache.table import BlockTable
-from minispec.net.messages import Reply, Settings, Status, Update, Wanted
+from minispec.net.messages import MAX_AHEAD, Reply, Settings, Status, Update, Wanted
 from minispec.spec.drafter.branches import Branches
 from minispec.spec.drafter.compress import Window, choose_window
 from minispec.spec.drafter.fan import Fan, likeliest_outcomes
@@ -77,10 +77,12 @@ class Session(Guessing):
     def can_apply(self, update: Update) -> bool:
         return update.keep <= len(self.committed) and update.keep + len(update.append) > 0
 
-    def reconcile(self, update: Update, outcomes: int = 0, lays_trees: bool = True) -> None:
+    def reconcile(
+        self, update: Update, outcomes: int = 0, lays_trees: bool = True, depth: int = MAX_AHEAD
+    ) -> None:
         """Adopt the target's tokens. Keep the KV up to the first divergence, and free the rest.
 
-        It may prepare for so many `outcomes` of its target's pass.
+        It may prepare for so many `outcomes` of its target's pass, with up to `depth` guesses each.
         """
         keep, append, first = update.keep, update.append, not self.committed
         if append and max(append) >= self.vocab_size:
@@ -108,7 +110,7 @@ class Session(Guessing):
             self._add_forced(self.guide)
         if outcomes and update.verifying is not None and self.sampler.exact:
             self._alternatives = True
-            self._plan_fan(update.verifying, outcomes)
+            self._plan_fan(update.verifying, outcomes, depth)
 
     def extend(self, guessed: Guessed, first: int, end: int) -> None:
         """Take these rows of a step."""
@@ -188,9 +190,9 @@ class Session(Guessing):
         self.guesses += forced
         self.tokens += [draft.token for draft in forced]
 
-    def _plan_fan(self, verifying: int, most: int) -> None:
+    def _plan_fan(self, verifying: int, most: int, depth: int) -> None:
         """It needs the guesses that are being verified, and room for some past the outcome."""
-        steps = self.ahead - verifying
+        steps = min(self.ahead - verifying, depth)
         if len(self.guesses) >= verifying and steps > 1 and self.unread <= READING_TOKENS:
             most = min(most, (MAX_TREE_NODES - len(self.guesses)) // steps - 1)
             if outcomes := likeliest_outcomes(self.guesses, verifying, most):

@@ -145,6 +145,17 @@ def test_a_fan_has_only_the_steps_that_fit_into_the_targets_pass(drafter, pass_s
     assert len(client.hear()) == steps
 
 
+@pytest.mark.parametrize(("sessions", "steps"), [(16, 8), (17, 4)])
+def test_with_many_sessions_fans_are_short_and_trunks_go_on(drafter, sessions, steps):
+    shared = Drafter(make_engine(drafter), DrafterConfig(max_branches=64))
+    clients = [Client(shared, target=str(number)) for number in range(sessions)]
+    for client in clients:
+        client.tell(0, PROMPT, 0)
+    client.tell(len(PROMPT), [7], 8, verifying=0)
+    assert client.hear() == reference_greedy(drafter, [*PROMPT, 7], 8)
+    assert set(map(len, client.ways)) == {steps}
+
+
 def test_a_target_that_takes_no_fans_gets_none(client):
     update = Update(0, 1, 0, PROMPT, 4, Settings(len(PROMPT)), verifying=0)
     client.drafter.apply("t", Updates([update]), Hello("", VOCAB, 1024))

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 FULL_PAUSE_S = 1.0  # before a full drafter is offered another session
 MOVE_ROUNDS, MOVE_SHARE = 4, 1 / 8  # sessions leave by degrees, so that the effect shows in time
 POLL_S = 0.001  # between looks at the device, while replies are taken in during a pass
+LONGEST_POLLING = 3  # in usual passes; only a wait for the device notices that a rank has failed
 
 
 class RemoteProposer(Round):
@@ -99,11 +100,11 @@ class RemoteProposer(Round):
         self._late.clear()
 
     def meanwhile(self, ready: Callable[[], bool]) -> None:
-        """Take in replies, but leave off in time to notice the end of the pass at once."""
+        """Take in replies to the end of the pass: any that are left will keep the device idle."""
         super().meanwhile(ready)
-        until_s = self.clock() + 0.75 * self.meter.verify_s.value
-        while not ready() and self.clock() < until_s:
-            self.receive(POLL_S)
+        started_s, usual_s = self.clock(), self.meter.verify_s.value
+        while not ready() and (passed_s := self.clock() - started_s) < LONGEST_POLLING * usual_s:
+            self.receive(POLL_S if passed_s < usual_s / 2 else POLL_S / 10)
         self.receive(0)
 
     def receive(self, timeout_s: float) -> None:

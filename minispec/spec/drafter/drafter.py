@@ -125,7 +125,7 @@ class Drafter:
             return False
         if ahead and self.engine.runner.asynchronous and not self._trees:
             self._flying = self._launch_behind(flying, max_prefill_tokens)
-        fans = any([cast(Session, item.request).fan for item in flying.work])
+        fans = any(cast(Session, item.request).fan for item in flying.work)
         self._land(flying)
         if fans:
             self._fan_step_s.append(self.engine.clock() - started_s)

@@ -9,7 +9,7 @@ import pytest
 from tests.long import scaling
 
 ROOT = Path(__file__).parents[2]
-TOOLS = "compare_peers demo divergence heavy_requests host_overhead profile_step suite"
+TOOLS = "compare_peers demo divergence heavy_requests paper_workloads profile_step suite"
 CHECKS = "check_clients check_structured fuzz_api load_test rollback_sweep scaling soak"
 PROGRAMS = [f"tools/{name}.py" for name in TOOLS.split()]
 PROGRAMS += [f"tests/long/{name}.py" for name in CHECKS.split()]

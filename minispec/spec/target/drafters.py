@@ -41,6 +41,7 @@ class RemoteDrafter:
     stopwatch: Stopwatch | None = None
     answered_s: float = math.inf  # the last timed answer's time for all its drafts, until judged
     overdue: bool = False
+    leads: bool = True  # it has the most sessions, so rounds are planned by its times alone
     record: Record = field(default_factory=Record)
     waited_s: float = 0.0  # for it, in this round
     judged: int = 0  # of its own drafts; those after a rejection never are
@@ -114,8 +115,9 @@ class RemoteDrafter:
             self.stopwatch, self.answered_s = None, at_s - watch.asked_s
         elif reply.round >= watch.round and count > watch.count:
             if watch.had_read and not watch.count:
-                self.meter.reply_s.add(at_s - watch.asked_s)
                 self.reply_s.add(at_s - watch.asked_s)
+                if self.leads:
+                    self.meter.reply_s.add(at_s - watch.asked_s)
             watch.count, watch.elapsed_s = count, at_s - watch.asked_s
             if count >= watch.wanted:
                 self.stop_timing(at_s)
@@ -128,14 +130,16 @@ class RemoteDrafter:
             self.stopwatch = None
             missing = max(0, watch.wanted - watch.count)  # each would have taken another step
             self.answered_s = watch.elapsed_s + missing * self.meter.step_s.value
-            if watch.repair:
+            if watch.repair and self.leads:
                 self.meter.draft_s.add(self.answered_s / (watch.count + missing))
             return
         so_far_s = now_s - watch.asked_s  # both times are at least what has passed
-        if so_far_s > self.meter.reply_s.value:
-            self.meter.reply_s.add(so_far_s)
         if so_far_s > self.reply_s.value:
             self.reply_s.add(so_far_s)
+        if not self.leads:
+            return
+        if so_far_s > self.meter.reply_s.value:
+            self.meter.reply_s.add(so_far_s)
         if watch.repair and so_far_s / watch.wanted > self.meter.draft_s.value:
             self.meter.draft_s.add(so_far_s / watch.wanted)
 

@@ -117,7 +117,7 @@ class RemoteProposer(Round):
                 continue
             if message.step_s:
                 self._drafter_steps.append((at_s, message.step_s))
-                if all(map(_is_like_a_repair, message.replies)):
+                if drafter.leads and all(map(_is_like_a_repair, message.replies)):
                     self.meter.step_s.add(message.step_s)
             for reply in message.replies:
                 self._take(drafter, reply, at_s)
@@ -177,6 +177,8 @@ class RemoteProposer(Round):
         self._open_missing(requests)
         if busiest := max(self.drafters.values(), key=lambda d: len(d.sessions), default=None):
             self.meter.calibration = busiest.record.calibration
+        for drafter in self.drafters.values():
+            drafter.leads = drafter is busiest
         return [self.sessions[request] for request in requests if request in self.sessions]
 
     def _ask(self, sessions: list[TargetSession], offers: list[Offer]) -> None:

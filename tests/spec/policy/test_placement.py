@@ -139,3 +139,22 @@ def test_a_rest_ends_when_a_drafter_joins_and_the_batch_moves_to_it(models):  # 
         world.engine.step()
     assert len(good.drafter.sessions) == 4 and world.proposer.rests.total() == rested
     assert world.proposer.counts["moves"] == 4
+
+
+def test_a_slow_drafters_trial_leaves_the_times_that_plan_the_rounds(models):  # noqa: F811
+    world = make_fleet(models, ["good"])
+    for number in range(4):
+        world.engine.add_request(str(number), [5 + number], greedy(900))
+    for _ in range(20):
+        world.engine.step()
+    slow = world.add_drafter(models[1], 0.03, DrafterConfig(name="slow"), num_kv_blocks=2048)
+    world.idle(1)
+    world.engine.add_request("trial", [9], greedy(900))
+    replies_s, steps_s = [], []
+    for _ in range(20):
+        world.engine.step()
+        replies_s.append(world.proposer.measured.reply_s)
+        steps_s.append(world.proposer.measured.step_s)
+    assert slow.drafter.counts["guesses"]
+    assert max(replies_s) < 0.015 < world.proposer.status()["drafter_reply_seconds/slow"]
+    assert max(steps_s) == pytest.approx(0.005)

@@ -75,6 +75,9 @@ class Switch:
 
         async def respond(request: Request) -> Response:
             keywords, done = await request.json(), Future[Any]()
+            # The last turn's requests may not be aborted yet, and their prompts would stay cached.
+            while action == self.switch and self.engine.has_unfinished_requests():
+                await asyncio.sleep(0.01)
 
             def act() -> None:
                 try:

@@ -163,3 +163,22 @@ def test_a_steady_state_begins_with_the_requests_that_fit_spread_over_an_answer(
         (40, 30),
         (30, 40),
     ]
+
+
+def test_a_turn_inherits_no_prompt_from_a_request_that_outlasts_the_last(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    flags = ["--model", str(CONFIGS / "Qwen3-0.6B"), "--gpu=h200", "--methods=plain"]
+    body = {"prompt": list(range(100)), "max_tokens": 1000, "ignore_eos": True}
+    with checked(tmp_path, *flags).rig() as rig:
+        contender, http = rig.contender("plain"), rig.target.http
+        rig.wait_until_healthy()
+
+        def cached():
+            usage = http.post("/v1/completions", json=body | {"max_tokens": 1}).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as late:
+            next(lines := late.iter_lines())
+            contender.prepare()
+            lines.close()
+        assert (cached(), cached()) == (0, 96)

@@ -23,7 +23,7 @@ from minispec.config.engine import GPUS
 ANSWER_TOKENS = 1024
 ARRIVALS = {1: 1, 16: 4, 32: 8, 64: 16, 128: 32}  # in requests a second, by batch
 REQUESTS = {1: 8, 16: 64, 32: 128, 64: 256, 128: 512}
-QUICK_S = 4.0
+QUICK_S = 6.0
 USERS_S = 10.0  # the least stretch in which the drafter's users get whole answers
 STAND_INS = {"gsm8k": ["--input-len=870", "--shared-prefix-len=800"], "sharegpt": []}
 

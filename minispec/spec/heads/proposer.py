@@ -75,6 +75,8 @@ class HeadProposer(Round):
         self._drafter_steps.append((started_s + duration_s, duration_s))
         self.meter.reply_s.add(duration_s)
         self.meter.draft_s.add(duration_s / reach.depth)
+        if self.head.block_drafts is None:
+            self.meter.level_s.add(duration_s / reach.depth)
 
     def observe(self, step: Step) -> None:
         if step.states and len(step.states.kept.rows):

@@ -200,17 +200,20 @@ def why_no_gain(measured: Measurements) -> str:
 
 def _useful_drafts(measured: Measurements) -> int:
     """How far to draft: as far as a request with unusually sure drafts would be verified."""
+    if measured.level_s:  # every round pays for the whole depth, so the usual request decides
+        chance = measured.acceptance**0.75  # a tree and a choice of drafts do better than a chain
+        return max(1, int(_rates(measured, chance, measured.level_s).argmax()))
     if measured.longest:  # a large batch shows that, and its unused drafts cost the host dearly
         return min(measured.num_drafts, measured.longest + 1)
     sure = measured.acceptance**0.25  # about a quarter of the usual rejections
     return min(measured.num_drafts, int(_rates(measured, sure).argmax()) + 1)
 
 
-def _rates(measured: Measurements, chance: float) -> np.ndarray:
-    """The speed-up from 0, 1, 2, ... drafts for each request, were they free to make."""
+def _rates(measured: Measurements, chance: float, level_s: float = 0.0) -> np.ndarray:
+    """The speed-up from 0, 1, 2, ... drafts for each request, if each level takes so long."""
     batch, counts = measured.batch_size, np.arange(measured.num_drafts + 1)
     tokens = measured.others + batch * (chance**counts).cumsum()
-    rates = tokens / measured.pass_s(_plain_tokens(measured) + batch * counts)
+    rates = tokens / (measured.pass_s(_plain_tokens(measured) + batch * counts) + level_s * counts)
     return np.asarray(rates / rates[0])
 
 

@@ -57,6 +57,7 @@ class Meter:
         self.prompt_token_s = Average(0.2)  # the target's time for one
         self.reply_s = Average(0.2)
         self.step_s = Average(0.2)
+        self.level_s = Average(0.2)
         self._gain = Average(0.1, value=1, samples=1)  # a request's tokens in a round
         self._length = Average(0.1, value=1, samples=1)  # a round's time, in plain passes
         self._batch = Average(0.1)  # of the rounds in those two
@@ -147,6 +148,7 @@ class Meter:
             self._longest,
             self.tree_nodes,
             unsettled,
+            self.level_s.value,
         )
 
     def _follow_batch(self, size: int) -> None:

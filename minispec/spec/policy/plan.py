@@ -34,6 +34,7 @@ class Measurements:
     longest: int | None = None  # drafts that few proposals exceed; known for large batches only
     tree_nodes: int | None = None  # the setting of that name
     unsettled: bool = False  # the drafters have changed, sessions have moved, or one is on trial
+    level_s: float = 0.0  # of a head that drafts to the plan's full depth before any draft is seen
 
     @property
     def drafting_is_bottleneck(self) -> bool:

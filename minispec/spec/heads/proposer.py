@@ -144,7 +144,8 @@ class HeadProposer(Round):
 
     @property
     def _first_draft_s(self) -> float:
-        return self.meter.reply_s.value
+        reply_s, level_s = self.meter.reply_s.value, self.meter.level_s.value
+        return level_s * self._reach().depth if reply_s and level_s else reply_s
 
     @property
     def _cap_s(self) -> float:

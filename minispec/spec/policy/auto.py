@@ -19,6 +19,7 @@ PROBE_ROUND = 3  # of a trial: time is cheaper, which tries costs that may be ou
 PROBE_PRICE = 0.75
 CONTINUATION_WORTH = 0.5
 LEAST_SPEEDUP = 1.02
+MOST_CREDIT = 1.0  # in plain passes: so much of what drafts have saved may be lost in a bad stretch
 CLEAR_GAIN, GOOD_ACCEPTANCE, POOR_ACCEPTANCE = 1.25, 0.7, 0.5  # only for naming the cause of a rest
 DRAFTING_LEAVES = 0.5  # of the gain from free drafts, until a speed-up is measured
 TREE_BATCH = 4  # in a larger one, choosing trees costs the host more than they gain
@@ -152,6 +153,7 @@ class Auto:
     def __init__(self) -> None:
         self._round = 0  # of this trial; negative while resting
         self._failures = 0
+        self._credit = 0.0
         self._cause = ""
 
     @property
@@ -163,12 +165,15 @@ class Auto:
         if not measured.pass_s(measured.batch_size):
             return Plan("plain", 0)  # the first pass shows what one costs
         if measured.unsettled:  # a verdict or a rest belongs to the drafters that earned it
-            self._round = 0
+            self._round, self._credit = 0, 0.0
         if measured.reading and self._round >= 0:  # no verdict now, nor right after
             self._round = min(self._round, TRIAL_ROUNDS // 2)
             return self._speculate(measured, probe=False)
+        if self._round > 0:
+            credit = self._credit + measured.speedup - LEAST_SPEEDUP
+            self._credit = min(MOST_CREDIT, max(0.0, credit))
         if self._round >= TRIAL_ROUNDS:
-            if measured.speedup < LEAST_SPEEDUP:
+            if measured.speedup < LEAST_SPEEDUP and not self._credit:
                 self._round = -REST_ROUNDS[min(self._failures, len(REST_ROUNDS) - 1)]
                 self._failures += 1
                 self._cause = why_no_gain(measured)

@@ -38,10 +38,13 @@ class Collector(Proposer):
             self.rows[request].update(zip(rows.positions, by_row, strict=True))
 
 
-def collect(target, chats, params, taps):
+def collect(target, chats, params, taps, samples):
     """For each answer: the row that drafts first, and its rows' states, chances and token ids."""
     with LLM(target, collector := Collector(taps), enable_prefix_caching=False) as llm:
         llm.chat(chats, params)
+        # A head soon learns one answer to each question by heart, so it gets sampled ones too.
+        for _ in range(samples):
+            llm.chat(chats, SamplingParams(temperature=0.8, max_tokens=params.max_tokens))
     return [
         (request.sampler.prompt_len - 1, *map(torch.stack, zip(*rows.values(), strict=True)))
         for request, rows in collector.rows.items()
@@ -165,7 +168,8 @@ def main(argv=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--held-out", type=int, default=40, help="the file's first questions")
     parser.add_argument("--max-tokens", type=int, default=192)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=2, help="answers beside the greedy one")
+    parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args(argv)
     random.seed(0)
     torch.manual_seed(0)
@@ -176,7 +180,7 @@ def main(argv=None):
     taps = [(config.num_hidden_layers - 1) * quarters // 4 for quarters in (2, 3, 4)]
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    answers = collect(args.target, chats[args.held_out :], params, taps)
+    answers = collect(args.target, chats[args.held_out :], params, taps, args.samples)
     head = train(answers, taps, config.vocab_size, args.epochs)
     save_file(head.state_dict(), args.folder / "model.safetensors")
     (args.folder / "config.json").write_text(json.dumps(head.config, indent=2))

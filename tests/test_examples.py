@@ -70,7 +70,7 @@ def test_the_tree_proposer_offers_each_way_that_the_text_has_gone(target, tmp_pa
 def test_the_engine_drafts_what_the_trainers_head_predicts(target, tmp_path, capsys):
     questions, folder = tmp_path / "questions.jsonl", tmp_path / "head"
     questions.write_text('{"question": "Why?"}\n' * 2)
-    flags = ["--held-out=1", "--max-tokens=16", "--epochs=150"]
+    flags = ["--held-out=1", "--max-tokens=16", "--samples=0", "--epochs=150"]
     head, [(first, states, _, _)] = train_head.main([target, str(questions), str(folder), *flags])
     assert float(re.search(r"(\S+) tokens a pass", capsys.readouterr().out)[1]) > 2
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import subprocess
@@ -89,3 +90,14 @@ def test_the_engine_drafts_what_the_trainers_head_predicts(target, tmp_path, cap
             assert draft.confidence == pytest.approx(predicted.values[row, depth].item(), abs=2e-3)
         row += accepted + 1
     assert row > 6
+
+
+def test_the_trainer_collects_sampled_answers_beside_the_greedy_one(target, monkeypatch):
+    monkeypatch.setattr(train_head, "LLM", functools.partial(train_head.LLM, seed=0))
+    chats = [[{"role": "user", "content": "Why?"}]]
+    answers = train_head.collect(target, chats, greedy(16), taps=[1], samples=2)
+    assert len(answers) == 3
+    first, states, _, _ = answers[0]
+    for _, sampled, _, _ in answers[1:]:
+        torch.testing.assert_close(sampled[: first + 1], states[: first + 1])
+        assert not torch.equal(sampled[:, 0], states[:, 0])  # the tokens' embeddings

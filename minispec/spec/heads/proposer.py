@@ -144,6 +144,7 @@ class HeadProposer(Round):
 
     @property
     def _first_draft_s(self) -> float:
+        """By the plan's depth, if levels take time. A rest forgets `reply_s`, which gives 0."""
         reply_s, level_s = self.meter.reply_s.value, self.meter.level_s.value
         return level_s * self._reach().depth if reply_s and level_s else reply_s
 
